@@ -1,0 +1,88 @@
+"""What goes into the engine and what comes out: plain data that crosses between processes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from auricle.audio.spool import Clip
+from auricle.models.spec import Window
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    banned: tuple[int, ...] = ()
+    banned_first: tuple[int, ...] = ()
+    """Banned as the first token of the output only."""
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The prompt's last choice is left to the model, so detecting a language costs no second encoding.
+
+    The likeliest of `choices` and then the tokens `then` join the prompt, and the output starts after them.
+    """
+
+    choices: tuple[int, ...]
+    then: tuple[int, ...]
+    probe: int
+    """A token whose probability at the point of choice is reported."""
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Sequence[int]
+    max_tokens: int
+    """The engine lowers it to what the context has left. With 0 the job ends after its opening."""
+    stop_tokens: frozenset[int] = frozenset()
+    clips: Sequence[Clip] = ()
+    windows: Sequence[Window] = ()
+    """In order of position."""
+    sampling: Sampling = field(default_factory=Sampling)
+    opening: Opening | None = None
+    stream: bool = False
+    """Report tokens as they come. Otherwise they come with the last update, which wakes nobody meanwhile."""
+    align: bool = False
+    """Report when each token was spoken. Only for models that cross-attend."""
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    """Under the model's own distribution, before temperature, penalties, biases and bans."""
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Opened:
+    choice: int
+    probability: float
+    """Among the choices alone."""
+    probe_probability: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """News of one job. Its last update has a `finish`."""
+
+    tokens: Sequence[Token] = ()
+    """Those not reported before. When `finish` is `stop`, the last is the stop token."""
+    finish: FinishReason | None = None
+    opened: Opened | None = None
+    """In the last update."""
+    token_rows: Sequence[int] = ()
+    """In the last update, with `align`: the encoder row at which each output token but the stop token
+    begins, and then the row at which the last ends. Empty when there are no such tokens."""

@@ -1,0 +1,1 @@
+"""Whisper, from tiny to large-v3-turbo."""

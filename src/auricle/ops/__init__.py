@@ -1,0 +1,1 @@
+"""One function an operation: a PyTorch reference, and a tuned kernel where it pays."""
