@@ -1,0 +1,68 @@
+"""From samples to one row for every 20 ms."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from auricle.models.whisper.features import LogMel
+from auricle.models.whisper.layers import FeedForward, Loader
+from auricle.models.whisper.spec import WhisperSpec
+from auricle.ops.linear import make_linear
+
+
+class Convolution:
+    """Three taps over time as a linear layer, which keeps rows first and compiles nothing per length."""
+
+    def __init__(self, load: Loader, inputs: int, stride: int) -> None:
+        weight = load.take("weight", load.width, inputs, 3).transpose(1, 2).flatten(1)
+        self.linear = make_linear(weight, load.take("bias", load.width), load.precision)
+        self.stride = stride
+
+    def __call__(self, x: Tensor) -> Tensor:
+        taps = F.pad(x, (0, 0, 1, 1)).unfold(0, 3, self.stride).transpose(1, 2).flatten(1)
+        return F.gelu(self.linear(taps.contiguous()))
+
+
+class EncoderLayer:
+    def __init__(self, load: Loader, spec: WhisperSpec) -> None:
+        self.heads = spec.encoder.heads
+        self.norm = load.norm("self_attn_layer_norm")
+        self.qkv = load.projections("self_attn", "q", "k", "v")
+        self.out = load.projections("self_attn", "out")
+        self.feed_forward = FeedForward(load, spec.encoder.hidden_width)
+
+    def __call__(self, x: Tensor, runs: Sequence[tuple[int, int]]) -> Tensor:
+        """x: [rows, width], in `runs` of (windows, rows in each)."""
+        return self.feed_forward(self.out(self._attend(self.qkv(self.norm(x)), runs)).add_(x))
+
+    def _attend(self, qkv: Tensor, runs: Sequence[tuple[int, int]]) -> Tensor:
+        results = []
+        for part, (windows, rows) in zip(qkv.split([w * r for w, r in runs]), runs, strict=True):
+            q, k, v = part.view(windows, rows, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+            results.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(part), -1))
+        return torch.cat(results) if len(results) > 1 else results[0]
+
+
+class Encoder:
+    def __init__(self, load: Loader, spec: WhisperSpec) -> None:
+        self.log_mel = LogMel(spec.mel_bins, load.precision.device)
+        self.first = Convolution(load.under("conv1"), spec.mel_bins, stride=1)
+        self.second = Convolution(load.under("conv2"), spec.width, stride=2)
+        self.positions = load.table("embed_positions.weight", spec.window_rows, spec.width)
+        self.layers = [EncoderLayer(load.under(f"layers.{i}"), spec) for i in range(spec.encoder.layers)]
+        self.norm = load.norm("layer_norm")
+
+    def __call__(self, samples: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+        """Each clip is padded with silence to its length in rows. Gives [all rows, width]."""
+        x = torch.cat([self._embed(clip, rows) for clip, rows in zip(samples, lengths, strict=True)])
+        runs = [(len(list(run)), rows) for rows, run in groupby(lengths)]
+        for layer in self.layers:
+            x = layer(x, runs)
+        return self.norm(x)
+
+    def _embed(self, samples: Tensor, rows: int) -> Tensor:
+        mel = self.log_mel(samples, 2 * rows).to(self.positions.dtype)
+        return self.second(self.first(mel)).add_(self.positions[:rows])
