@@ -1,0 +1,36 @@
+"""What the attention kernels share: a softmax that is taken one block of keys at a time."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+# Finite, so that a row which has seen no key yet is rescaled by exp(0) and not by exp(inf - inf).
+NO_SCORE = tl.constexpr(-1e30)
+
+
+def dot_size(size: int) -> int:
+    """The smallest side of a block that holds `size` and that a matrix product accepts."""
+    return max(16, triton.next_power_of_2(size))
+
+
+def attention_block(keys: Tensor) -> int:
+    """Queries and keys a block. float32 is multiplied in registers, which hold less than shared memory."""
+    widest = 32 if keys.dtype == torch.float32 else 128
+    return 64 if keys.shape[-1] <= widest else 32
+
+
+@triton.jit
+def absorb(scores, values, weighted, peak, total):
+    """Adds a block of keys to each row's running softmax. Its result is `weighted / total`.
+
+    scores: [rows, keys], float32, -inf where masked. values: [keys, dims]. `peak` is a row's top score so far.
+    """
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    fade = tl.exp2((peak - new_peak) * LOG2_E)
+    weights = tl.exp2((scores - new_peak[:, None]) * LOG2_E)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+    return weighted, new_peak, total * fade + tl.sum(weights, 1)
