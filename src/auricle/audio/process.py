@@ -1,0 +1,99 @@
+"""The pool's end of one decoder process."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+
+from auricle.audio.spool import Samples
+from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, Skipped, Status
+from auricle.errors import BadAudio
+
+# -P: a file in the user's working directory must not shadow a module.
+COMMAND = (sys.executable, "-P", "-m", "auricle.audio.worker")
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+STALL_S = 20.0
+WATCH_S = 0.1
+MAX_STATUS_BYTES = 2**16
+
+
+class DecoderProcess:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                COMMAND,
+                stdin=subprocess.PIPE,
+                stdout=theirs.fileno(),
+                env=os.environ | ENVIRONMENT,
+                start_new_session=True,
+            )
+        self._socket.setblocking(False)
+        self.pid = self._child.pid
+        self._usage = psutil.Process(self.pid)
+        self.recordings: set[int] = set()
+        self.is_busy = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    @property
+    def resident_bytes(self) -> int:
+        try:
+            return self._usage.memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def send(self, request: bytes, fds: Sequence[int]) -> None:
+        socket.send_fds(self._socket, [request], fds) if fds else self._socket.send(request)
+
+    async def receive(self) -> tuple[Status, Samples]:
+        """Raises ConnectionError if the process had died before it read the request, else BadAudio."""
+        reading = asyncio.ensure_future(self._read_reply())
+        try:
+            # Counting rounds, not the clock, forgives the time in which this process did not run either.
+            for _ in range(round(STALL_S / WATCH_S)):
+                if (await asyncio.wait([reading], timeout=WATCH_S))[0]:
+                    return reading.result()
+                # macOS has no limit that the kernel enforces.
+                if self.resident_bytes > DECODER_BYTES:
+                    raise BadAudio("Decoding the file takes more memory than a decoder is allowed.", "file")
+            raise BadAudio("The audio decoder stopped making progress on the file.", "file")
+        finally:
+            if reading.cancel():
+                await asyncio.wait([reading])
+
+    async def _read_reply(self) -> tuple[Status, Samples]:
+        try:
+            status_bytes, num_samples = REPLY_SIZES.unpack(await self._read(REPLY_SIZES.size))
+            if status_bytes > MAX_STATUS_BYTES or num_samples > REPLY_SAMPLES:
+                raise ValueError("The reply is too large.")
+            fields = json.loads(await self._read(status_bytes))
+            status = Status(**fields | {"skipped": [Skipped(**stretch) for stretch in fields["skipped"]]})
+            return status, np.frombuffer(await self._read(4 * num_samples), np.float32)
+        except (EOFError, ValueError) as error:
+            raise BadAudio("The audio decoder crashed on the file.", "file") from error
+
+    async def _read(self, num_bytes: int) -> bytearray:
+        data = bytearray(num_bytes)
+        unread = memoryview(data)
+        while unread:
+            num_read = await asyncio.get_running_loop().sock_recv_into(self._socket, unread)
+            if not num_read:
+                raise EOFError
+            unread = unread[num_read:]
+        return data
+
+    def kill(self) -> None:
+        self._socket.close()
+        self.recordings.clear()
+        # Leaving the block closes the lifeline and reaps the process.
+        with self._child:
+            self._child.kill()

@@ -1,0 +1,110 @@
+"""A decoder process: `python -m auricle.audio.worker`, with its socket as stdout and its lifeline as stdin.
+
+It keeps any number of recordings open and decodes a little of one for each request.
+"""
+
+import fcntl
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import asdict
+
+import av
+import av.logging
+
+from auricle.audio.mono import MAX_BLOCK_SAMPLES
+from auricle.audio.recording import decode
+from auricle.audio.spool import Samples
+from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, REQUEST, Status, Verb
+from auricle.errors import BadAudio
+from auricle.sizes import MiB
+
+TURN_S = 0.2
+LIFELINE_FD = 0
+# The data limit does not count mapped code, and does count buffers that start-up reserves and never touches.
+# The second is the larger, which this margin makes sure of.
+DATA_LIMIT_BYTES = DECODER_BYTES - 16 * MiB
+
+
+class Recording:
+    def __init__(self, fd: int, max_s: float, headerless: str) -> None:
+        self._fd = fd
+        self.status = Status()
+        self._blocks = decode(fd, max_s, headerless, self.status)
+
+    def take_turn(self) -> list[Samples]:
+        """Decodes until a reply is full or the turn is over."""
+        blocks, num_samples, deadline = [], 0, time.monotonic() + TURN_S
+        try:
+            for block in self._blocks:
+                blocks.append(block)
+                num_samples += len(block)
+                if num_samples > REPLY_SAMPLES - MAX_BLOCK_SAMPLES or time.monotonic() > deadline:
+                    return blocks
+        except BadAudio as error:
+            self.status.error = str(error)
+        except MemoryError:
+            self.status.error = "Decoding the file takes more memory than a decoder is allowed."
+        except (av.FFmpegError, ValueError, OSError):
+            self.status.error = "The file is too damaged to decode."
+        self.status.done = True
+        return blocks
+
+    def close(self) -> None:
+        self._blocks.close()
+        os.close(self._fd)
+
+
+def serve(connection: socket.socket) -> None:
+    recordings: dict[int, Recording] = {}
+    while True:
+        request, fds, _, _ = socket.recv_fds(connection, REQUEST.size, 1)
+        if not request:
+            return
+        verb, number, max_s, headerless = REQUEST.unpack(request)
+        if verb == Verb.OPEN:
+            recordings[number] = Recording(fds[0], max_s, headerless.rstrip(b"\0").decode())
+        status = recordings[number].status
+        if verb == Verb.DROP:
+            status.done = True
+        blocks = [] if status.done else recordings[number].take_turn()
+        if status.done:
+            recordings.pop(number).close()
+        text = json.dumps(asdict(status)).encode()
+        connection.sendall(b"".join([REPLY_SIZES.pack(len(text), sum(map(len, blocks))), text, *blocks]))
+
+
+def die_with_parent() -> None:
+    """The parent never writes to the lifeline, so the only event on it is the parent's end."""
+    if sys.platform == "linux":
+        # The kernel's signal also ends a process that is stopped, or stuck with the interpreter's lock.
+        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(LIFELINE_FD, 1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    connection = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)
+    die_with_parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT_BYTES, DATA_LIMIT_BYTES))
+    # Errors are counted at any level, and at this one they are not printed.
+    av.logging.set_level(av.logging.PANIC)
+    serve(connection)
+
+
+if __name__ == "__main__":
+    main()

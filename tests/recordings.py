@@ -1,0 +1,61 @@
+"""Audio files made in memory with PyAV."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+
+
+def tone(seconds, rate=16_000, hz=440.0, level=0.3):
+    return (level * np.sin(2 * np.pi * hz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+class Pipe:
+    """A destination that cannot seek, so the muxer cannot go back to fill in sizes."""
+
+    def __init__(self, file):
+        self.write = file.write
+
+
+def add_track(container, codec, rate, layout):
+    stream = container.add_stream(codec, rate=rate, layout=layout)
+    stream.options = {"strict": "experimental"}
+    if not codec.startswith("pcm_"):
+        stream.bit_rate = {"libopencore_amrnb": 12_200, "ac3": 192_000, "eac3": 192_000}.get(codec, 64_000)
+    return stream
+
+
+def write_track(container, stream, samples, start_s=0.0):
+    """samples: [channels, samples] or [samples], at the stream's rate."""
+    samples = np.atleast_2d(samples).astype(np.float32)
+    for start in range(0, samples.shape[1], stream.rate):
+        interleaved = np.ascontiguousarray(samples[:, start : start + stream.rate].T).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(interleaved, "flt", stream.layout.name)
+        frame.rate, frame.time_base = stream.rate, Fraction(1, stream.rate)
+        frame.pts = start + round(start_s * stream.rate)
+        container.mux(stream.encode(frame))
+    container.mux(stream.encode(None))
+
+
+def encode(samples, container="wav", codec="pcm_s16le", rate=16_000, *, layout=None, piped=False, **options):
+    """The bytes of a file. `samples`, [samples] or [channels, samples], are already at `rate`."""
+    file = io.BytesIO()
+    layout = layout or f"{len(np.atleast_2d(samples))}c"
+    with av.open(Pipe(file) if piped else file, "w", format=container, options=options) as output:
+        stream = add_track(output, codec, rate, layout)
+        output.start_encoding()
+        write_track(output, stream, samples)
+    return file.getvalue()
+
+
+def silence(seconds, container="wav", codec="pcm_s16le", rate=16_000):
+    return encode(np.zeros(round(seconds * rate), np.float32), container, codec, rate)
+
+
+def read(path, rate=16_000):
+    """A clean file as mono float32, by plain PyAV."""
+    resampler = av.AudioResampler("flt", "mono", rate)
+    with av.open(path if hasattr(path, "read") else str(path)) as container:
+        frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
+    return np.concatenate([frame.to_ndarray()[0] for frame in frames])
