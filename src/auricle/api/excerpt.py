@@ -1,0 +1,132 @@
+"""A piece of a recording while it waits in the spool, and one decoding of it."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from auricle.audio import SAMPLE_RATE
+from auricle.audio.cutter import CutRules, best_pause, frames_in, runs
+from auricle.audio.spool import Clip, Samples
+from auricle.audio.vad import FRAME_S, FRAME_SAMPLES, Probabilities, detect_voice, off_loop
+from auricle.engine.job import Opened, Token
+from auricle.models.spec import Window
+
+# A shorter gap in the voice is a consonant, not a pause.
+MIN_PAUSE_S = 0.15
+# Voice detection notices speech about this late.
+ONSET_LAG_S = 0.05
+
+
+@dataclass
+class Excerpt:
+    rules: CutRules
+    spool_fd: int
+    clip: Clip
+    clip_start_sample: int
+    """Where the clip lies in the recording. The next two count from there."""
+    start_sample: int
+    stop_sample: int
+    known_voice: Probabilities | None
+
+    @property
+    def num_samples(self) -> int:
+        return self.stop_sample - self.start_sample
+
+    @property
+    def duration_s(self) -> float:
+        return self.num_samples / SAMPLE_RATE
+
+    @property
+    def start_s(self) -> float:
+        return (self.clip_start_sample + self.start_sample) / SAMPLE_RATE
+
+    def place(self, window: Window) -> Window:
+        """Moves a window that was worked out for a clip of this length to where the excerpt lies."""
+        shift = self.start_sample
+        return replace(
+            window, start_sample=window.start_sample + shift, stop_sample=window.stop_sample + shift
+        )
+
+    async def voice(self) -> Probabilities:
+        if self.known_voice is None:
+            self.known_voice = await off_loop(lambda: detect_voice(self._read()))
+        return self.known_voice
+
+    async def speech_s(self) -> NDArray[np.floating]:
+        """[spans, 2]: the stretches between pauses, in seconds from the excerpt's start."""
+        spans = runs(await self.voice() >= 0.7 * self.rules.threshold) * FRAME_S
+        pauses = np.flatnonzero(spans[1:, 0] - spans[:-1, 1] >= MIN_PAUSE_S)
+        if len(spans):
+            spans = np.stack([spans[[0, *pauses + 1], 0] - ONSET_LAG_S, spans[[*pauses, -1], 1]], axis=1)
+        return spans.clip(0, self.duration_s)
+
+    async def halves(self) -> list["Excerpt"]:
+        """Cut at the best pause near the middle of the speech, less the silence around each half."""
+        voice = await self.voice()
+        voiced = np.flatnonzero(self.rules.may_be_speech(voice))
+        if not self.rules.is_speech(voice):
+            return []
+        first, last = int(voiced[len(voiced) // 5]), int(voiced[len(voiced) * 4 // 5])
+        cut = await off_loop(lambda: best_pause(self._read(), voice, first, last))
+        sides = [(0, cut), (cut, len(voice))]
+        return [self._part(voice, *side) for side in sides if self.rules.is_speech(voice[slice(*side)])]
+
+    def _part(self, voice: Probabilities, first: int, stop: int) -> "Excerpt":
+        voiced = first + np.flatnonzero(self.rules.may_be_speech(voice[first:stop]))
+        padding = frames_in(self.rules.padding_s)
+        first, stop = max(first, int(voiced[0]) - padding), min(stop, int(voiced[-1]) + 1 + padding)
+        return replace(
+            self,
+            start_sample=self.start_sample + first * FRAME_SAMPLES,
+            stop_sample=min(self.stop_sample, self.start_sample + stop * FRAME_SAMPLES),
+            known_voice=voice[first:stop],
+        )
+
+    def _read(self) -> Samples:
+        return self.clip.read(self.spool_fd, self.start_sample, self.stop_sample)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    excerpt: Excerpt
+    language: str | None
+    temperature: float
+    tokens: Sequence[Token]
+    """Without the stop token."""
+    token_bytes: Sequence[bytes]
+    token_times_s: Sequence[float]
+    """From the excerpt's start: when each token begins, then when the last ends. Empty unless aligned."""
+    is_cut_off: bool
+    """It ended at a limit on tokens, not by the model's choice."""
+    filled_context: bool
+    opened: Opened | None
+    input_tokens: int
+    audio_tokens: int
+
+    @property
+    def data(self) -> bytes:
+        return b"".join(self.token_bytes)
+
+    @property
+    def compression_ratio(self) -> float:
+        return len(self.data) / len(zlib.compress(self.data))
+
+    @property
+    def avg_logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens) / max(1, len(self.tokens))
+
+    @property
+    def no_speech_prob(self) -> float:
+        return self.opened.probe_probability if self.opened else 0.0
+
+    def first(self, num_tokens: int) -> "Attempt":
+        times_s = self.token_times_s[: num_tokens + 1]
+        return replace(
+            self,
+            tokens=self.tokens[:num_tokens],
+            token_bytes=self.token_bytes[:num_tokens],
+            token_times_s=times_s,
+        )

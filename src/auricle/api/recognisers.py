@@ -1,0 +1,245 @@
+"""What differs between the models in a transcription: what each can be asked, and the job for a piece."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, cast
+
+from auricle.api.excerpt import Attempt, Excerpt
+from auricle.api.transcript import TranscribeOptions
+from auricle.audio import SAMPLE_RATE
+from auricle.audio.cutter import CutRules
+from auricle.engine.job import Job, Opened, Opening, Sampling
+from auricle.errors import InvalidRequest
+from auricle.models.phi4.prompt import Phi4Prompts
+from auricle.models.whisper.languages import language_name
+from auricle.models.whisper.prompt import WhisperPrompts
+from auricle.models.whisper.spec import ROW_S, WhisperSpec
+
+if TYPE_CHECKING:
+    from auricle.api.service import Service
+
+SPARE_TOKENS = 32
+# A piece may differ in language from those before it only on this evidence.
+SURE_LANGUAGE_PROBABILITY = 0.9
+SURE_LANGUAGE_S = 4.0
+
+PHI4_LANGUAGES = ("en", "zh", "de", "fr", "it", "ja", "es", "pt")
+PHI4_HINT_CHARACTERS = 1000
+
+
+class Recogniser(ABC):
+    """Serves one transcription. The options' languages are codes, and their ranges have been checked."""
+
+    tokens_per_s: float
+    """More than the fastest speech takes in the costliest script."""
+    piece_s: tuple[float, float]
+    """Unbroken speech is cut into pieces between these lengths."""
+
+    def __init__(self, service: "Service", options: TranscribeOptions) -> None:
+        self.service, self.options = service, options
+
+    @property
+    def cut_rules(self) -> CutRules:
+        options, window_samples = self.options, self.service.spec.geometry.window_samples
+        max_s = min(self.piece_s[1], window_samples / SAMPLE_RATE - 0.1)
+        rules = CutRules(window_samples, min(self.piece_s[0], max_s / 2), max_s)
+        if options.vad_threshold is not None:
+            rules = replace(rules, threshold=options.vad_threshold)
+        if options.vad_padding_ms is not None:
+            rules = replace(rules, padding_s=options.vad_padding_ms / 1000)
+        if options.vad_silence_ms is not None:
+            rules = replace(rules, silence_s=options.vad_silence_ms / 1000)
+        return rules
+
+    def begin(self, excerpt: Excerpt) -> Awaitable[Attempt]:
+        """The first attempt at a piece, which settles its language. Called in the order of the pieces."""
+        return self.decode(excerpt, self.options.language, self.options.temperature)
+
+    def has_fuller_window(self, excerpt: Excerpt) -> bool:
+        return False
+
+    async def decode(
+        self, excerpt: Excerpt, language: str | None, temperature: float, *, full_window: bool = False
+    ) -> Attempt:
+        job = self._job(excerpt, language, full_window)
+        input_tokens = len(job.prompt) + (1 + len(job.opening.then) if job.opening else 0)
+        room = self.service.plan.context_tokens - input_tokens
+        # Retries are seeded, so that the same recording gives the same words every time.
+        seed = 0 if self.options.seed is None and not self.options.temperature else self.options.seed
+        job = replace(
+            job,
+            max_tokens=min(room, SPARE_TOKENS + int(self.tokens_per_s * excerpt.duration_s)),
+            sampling=replace(job.sampling, temperature=temperature, seed=seed),
+        )
+        update = await self.service.engine.complete(job)
+        tokens = update.tokens[:-1] if update.finish == "stop" else update.tokens
+        audio_tokens = sum(window.rows for window in job.windows)
+        return Attempt(
+            excerpt=excerpt,
+            language=language,
+            temperature=temperature,
+            tokens=tokens,
+            token_bytes=[self.service.prompts.tokenizer.token_bytes(token.id) for token in tokens],
+            token_times_s=[row * ROW_S for row in update.token_rows],
+            is_cut_off=update.finish == "length",
+            filled_context=update.finish == "length" and job.max_tokens == room,
+            opened=update.opened,
+            input_tokens=input_tokens + (audio_tokens if self.service.spec.geometry.cross_attends else 0),
+            audio_tokens=audio_tokens,
+        )
+
+    @abstractmethod
+    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job: ...
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The languages detected up to some piece, each weighed by its seconds and its probability."""
+
+    weights: Counter[str] = field(default_factory=Counter)
+    sure: str | None = None
+    """The last piece's own language, if there is no doubt of it."""
+
+    @property
+    def language(self) -> str:
+        return self.sure or self.weights.most_common(1)[0][0]
+
+
+class WhisperRecogniser(Recogniser):
+    tokens_per_s = 25
+    piece_s = (12.0, 28.0)
+
+    def __init__(
+        self, service: "Service", options: TranscribeOptions, spec: WhisperSpec, prompts: WhisperPrompts
+    ) -> None:
+        _check_languages(service.name, options, list(prompts.languages) or ["en"])
+        if options.task == "translate" and not prompts.languages:
+            raise InvalidRequest(f"{service.name} knows only English, so it cannot translate.", "model")
+        # Turbo and the distilled models, whose decoders were cut down, were then trained only to transcribe.
+        if options.task == "translate" and spec.decoder.layers * 4 <= spec.encoder.layers:
+            raise InvalidRequest(
+                f"{service.name} was not trained to translate; use a model such as openai/whisper-small.",
+                "model",
+            )
+        candidates = options.languages or list(prompts.languages) or ["en"]
+        super().__init__(
+            service, replace(options, language=candidates[0]) if len(candidates) == 1 else options
+        )
+        self._spec, self._prompts = spec, prompts
+        self._candidates = {prompts.languages[code]: code for code in candidates if prompts.languages}
+        self._start = prompts.start(options.prompt, options.keywords)
+        if len(self._start) > service.plan.context_tokens // 2:
+            raise InvalidRequest("The prompt and keywords leave no room in the model's context.", "prompt")
+        self._tally: asyncio.Future[Tally] = asyncio.get_running_loop().create_future()
+        self._tally.set_result(Tally())
+
+    def begin(self, excerpt: Excerpt) -> Awaitable[Attempt]:
+        if self.options.language:
+            return super().begin(excerpt)
+        before, self._tally = self._tally, asyncio.get_running_loop().create_future()
+        is_prompted = len(self._start) > 1
+        return (self._detect_apart if is_prompted else self._detect)(excerpt, before, self._tally)
+
+    def has_fuller_window(self, excerpt: Excerpt) -> bool:
+        return self._spec.window(excerpt.num_samples).rows < self._spec.window_rows
+
+    async def _detect(
+        self, excerpt: Excerpt, before: Awaitable[Tally], after: asyncio.Future[Tally]
+    ) -> Attempt:
+        """Detection rides on the piece's own job, which is redone only if the pieces before overrule it."""
+        attempt = await self.decode(excerpt, None, self.options.temperature)
+        tally = self._count(await before, attempt.opened, excerpt)
+        after.set_result(tally)
+        if attempt.opened and self._candidates[attempt.opened.choice] == tally.language:
+            return replace(attempt, language=tally.language)
+        return await self.decode(excerpt, tally.language, self.options.temperature)
+
+    async def _detect_apart(
+        self, excerpt: Excerpt, before: Awaitable[Tally], after: asyncio.Future[Tally]
+    ) -> Attempt:
+        """A prompt would sway detection, which so takes a job of its own until one piece is beyond doubt."""
+        tally = await before
+        if not tally.sure:
+            job = replace(self._job(excerpt, None, False), prompt=self._start[-1:], align=False)
+            tally = self._count(tally, (await self.service.engine.complete(job)).opened, excerpt)
+        after.set_result(tally)
+        return await self.decode(excerpt, tally.language, self.options.temperature)
+
+    def _count(self, tally: Tally, opened: Opened | None, excerpt: Excerpt) -> Tally:
+        if opened is None:
+            return tally
+        code = self._candidates[opened.choice]
+        is_sure = opened.probability >= SURE_LANGUAGE_PROBABILITY and excerpt.duration_s >= SURE_LANGUAGE_S
+        weights = tally.weights + Counter({code: 1 + round(100 * opened.probability * excerpt.duration_s)})
+        return Tally(weights, code if is_sure else None)
+
+    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
+        prompts = self._prompts
+        then = prompts.task(self.options.task)
+        if not prompts.languages:
+            choices, then = then[:1], then[1:]
+        else:
+            choices = [prompts.languages[language]] if language else list(self._candidates)
+        return Job(
+            prompt=self._start,
+            max_tokens=0,
+            stop_tokens=frozenset({prompts.end}),
+            clips=[excerpt.clip],
+            windows=[excerpt.place(self._spec.window(excerpt.num_samples, full=full_window))],
+            sampling=Sampling(banned=prompts.banned, banned_first=prompts.banned_first),
+            opening=Opening(tuple(choices), tuple(then), prompts.no_speech),
+            align=self.options.timestamps != "none",
+        )
+
+
+class Phi4Recogniser(Recogniser):
+    tokens_per_s = 12
+    piece_s = (18.0, 39.9)
+
+    def __init__(self, service: "Service", options: TranscribeOptions, prompts: Phi4Prompts) -> None:
+        if options.timestamps == "word":
+            raise InvalidRequest(
+                "Phi-4-multimodal cannot give word times; ask for segment times or use a Whisper model.",
+                "timestamp_granularities",
+            )
+        _check_languages(service.name, options, list(PHI4_LANGUAGES))
+        super().__init__(service, options)
+        self._prompts = prompts
+        self._hints = _phi4_hints(options)
+
+    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
+        max_tokens = self.service.plan.context_tokens - SPARE_TOKENS
+        prompt = self._prompts.transcription(excerpt.num_samples, self.options.task, self._hints, max_tokens)
+        return Job(
+            prompt=prompt.tokens,
+            max_tokens=0,
+            stop_tokens=self._prompts.stop_tokens,
+            clips=[excerpt.clip],
+            windows=[excerpt.place(window) for window in prompt.windows],
+        )
+
+
+def recogniser_for(service: "Service", options: TranscribeOptions) -> Recogniser:
+    spec, prompts = service.spec, service.prompts
+    if isinstance(prompts, Phi4Prompts):
+        return Phi4Recogniser(service, options, prompts)
+    return WhisperRecogniser(service, options, cast(WhisperSpec, spec), prompts)
+
+
+def _check_languages(model_name: str, options: TranscribeOptions, known: list[str]) -> None:
+    """Candidates only narrow the choice, but a model that cannot write one of them would get it wrong."""
+    for param, codes in (("language", [options.language]), ("languages", options.languages)):
+        for code in codes:
+            if code and code not in known:
+                raise InvalidRequest(f"{model_name} does not know {language_name(code).title()}.", param)
+
+
+def _phi4_hints(options: TranscribeOptions) -> str:
+    """Like Whisper's context: the first keywords and the end of the prompt, within one budget."""
+    prompt = options.prompt.strip()
+    terms = ", ".join(filter(None, map(str.strip, options.keywords)))
+    terms = terms[: max(PHI4_HINT_CHARACTERS // 2, PHI4_HINT_CHARACTERS - len(prompt))]
+    return " ".join(filter(None, [terms and f"{terms}.", prompt[len(terms) - PHI4_HINT_CHARACTERS :]]))

@@ -1,0 +1,211 @@
+"""One transcription: a task decodes and cuts the audio, the pieces run as a batch, and segments come in order."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from auricle.api.excerpt import Excerpt
+from auricle.api.recognisers import recogniser_for
+from auricle.api.retries import mend
+from auricle.api.segments import segments_of
+from auricle.api.transcribe_checks import checked
+from auricle.api.transcript import Segment, TokenUsage, TranscribeOptions, Transcript
+from auricle.audio import SAMPLE_RATE
+from auricle.audio.cutter import Cutter, Piece
+from auricle.audio.decoders import Skipped
+from auricle.audio.spool import BLOCK_BYTES, SAMPLE_BYTES, Clip
+from auricle.audio.vad import off_loop
+from auricle.budget import Reservation
+from auricle.errors import Overloaded, TooLarge
+from auricle.sizes import KiB
+
+if TYPE_CHECKING:
+    from auricle.api.service import Service
+    from auricle.api.source import AudioSource
+
+T = TypeVar("T")
+
+OPEN_BYTES = 64 * KiB
+# What the transcript holds for each token: its id, log-probability, text and share of a word.
+TOKEN_BYTES = 320
+# Those who wait for room may be what others wait for, so nobody waits for ever.
+PATIENCE_S = 120.0
+POLL_S = 0.05
+
+
+@asynccontextmanager
+async def open_transcription(
+    service: "Service", source: "AudioSource", options: TranscribeOptions, hint: str = ""
+) -> AsyncIterator["Transcription"]:
+    """Bad options, and a file that is not audio, raise on entering. Leaving cancels what is unfinished."""
+    with service.memory.reserve(OPEN_BYTES) as memory:
+        transcription = Transcription(service, checked(options), memory)
+        try:
+            await transcription._start(source, hint)
+            yield transcription
+        finally:
+            await transcription._stop()
+
+
+class Transcription:
+    """Iterate it for the segments as they are ready."""
+
+    def __init__(self, service: "Service", options: TranscribeOptions, memory: Reservation) -> None:
+        self.usage = TokenUsage()
+        self.skipped: Sequence[Skipped] = ()
+        self.duration_s = 0.0
+        """Of the audio decoded so far: final once the segments are exhausted."""
+        self.expected_s: float | None = None
+        """What the file's headers claim, for showing progress."""
+        self._service, self._memory = service, memory
+        self._recogniser = recogniser_for(service, options)
+        self._rules = self._recogniser.cut_rules
+        self._started_at = time.monotonic()
+        # Half of a step is left to other requests.
+        self._max_running = max(1, service.plan.step.sequences // 2)
+        self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
+        self._num_finished = 0
+        self._changed = asyncio.Event()
+        self._segments: list[Segment] = []
+        self._num_given = 0
+
+    @property
+    def position_s(self) -> float:
+        """All before it has been transcribed."""
+        if self._pieces:
+            return self._pieces[0][0].start_s
+        if self._reader.done():
+            return self.duration_s
+        held_s = self._rules.held_samples / SAMPLE_RATE
+        return max(self._segments[-1].end if self._segments else 0.0, self.duration_s - held_s)
+
+    @property
+    def language(self) -> str | None:
+        """The one spoken most so far."""
+        amounts: Counter[str | None] = Counter()
+        for segment in self._segments:
+            amounts[segment.language] += len(segment.tokens)
+        return amounts.most_common(1)[0][0] if amounts else self._recogniser.options.language
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Segment:
+        while self._num_given == len(self._segments):
+            await self._until(lambda: self._pieces[0][1].done() if self._pieces else self._reader.done())
+            if not self._pieces:
+                self._reader.result()
+                raise StopAsyncIteration
+            await self._keep(self._pieces[0][1].result())
+            self._pieces.popleft()
+            self._changed.set()
+        self._num_given += 1
+        return self._segments[self._num_given - 1]
+
+    async def result(self) -> Transcript:
+        """The whole transcript, including the segments that were iterated before."""
+        async for _ in self:
+            pass
+        return Transcript(self._segments, self.language, self.duration_s, self.skipped)
+
+    async def _start(self, source: "AudioSource", hint: str) -> None:
+        self._reader = asyncio.create_task(self._read(source, hint))
+        self._reader.add_done_callback(lambda _: self._changed.set())
+        await self._until(lambda: self.duration_s > 0 or self._reader.done())
+        if self._reader.done():
+            self._reader.result()
+
+    async def _stop(self) -> None:
+        tasks = [self._reader, *(task for _, task in self._pieces)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _until(self, is_met: Callable[[], bool]) -> None:
+        while not is_met():
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _read(self, source: "AudioSource", hint: str) -> None:
+        cutter = Cutter(self._rules)
+        with self._service.memory.reserve() as buffer:
+            async with self._service.open_audio(source, hint) as audio:
+                # The cutter's samples, and the copy that it makes in growing them.
+                buffer_bytes = 2 * self._rules.held_samples * SAMPLE_BYTES
+                await self._patiently(lambda: buffer.resize(buffer_bytes))
+                async for samples in audio:
+                    self.duration_s = audio.num_samples / SAMPLE_RATE
+                    self.expected_s, self.skipped = audio.expected_s, audio.skipped
+                    self._changed.set()
+                    for piece in await off_loop(cutter.feed, samples):
+                        await self._launch(piece)
+                self.skipped = audio.skipped
+            for piece in await off_loop(cutter.finish):
+                await self._launch(piece)
+
+    def _has_turn(self) -> bool:
+        """The first piece runs alone, so that its text comes early. Finished ones wait for a slow reader."""
+        running = sum(not task.done() for _, task in self._pieces)
+        allowed = min(self._max_running, 1 + 3 * self._num_finished)
+        return running < allowed and len(self._pieces) < 2 * self._max_running
+
+    async def _launch(self, piece: Piece) -> None:
+        await self._until(self._has_turn)
+        clip, held = await self._patiently(lambda: self._spool(piece))
+        spool_fd = self._service.spool.fileno()
+        excerpt = Excerpt(self._rules, spool_fd, clip, piece.start_sample, 0, clip.num_samples, piece.voice)
+
+        def finished(_: object) -> None:
+            held.close()
+            self._num_finished += 1
+            self._changed.set()
+
+        task = asyncio.create_task(self._transcribe(excerpt))
+        task.add_done_callback(finished)
+        self._pieces.append((excerpt, task))
+
+    def _spool(self, piece: Piece) -> tuple[Clip, ExitStack]:
+        with ExitStack() as held:
+            clip = held.enter_context(self._service.spool.clip())
+            try:
+                self._service.spool.append(clip, piece.samples)
+            except TooLarge:
+                # The spool is one reservation, so the budget takes all the clips in it for one request.
+                if piece.samples.nbytes + BLOCK_BYTES > self._service.disk.total_bytes:
+                    raise
+                raise Overloaded("Other requests are using the spool; try again shortly.") from None
+            return clip, held.pop_all()
+
+    async def _patiently(self, reserve: Callable[[], T]) -> T:
+        """Waits for room. The time in which this transcription's own pieces are making some doesn't count."""
+        waited_s = 0.0
+        while True:
+            try:
+                return reserve()
+            except Overloaded:
+                waited_s = waited_s + POLL_S if all(task.done() for _, task in self._pieces) else 0.0
+                if waited_s > PATIENCE_S:
+                    raise
+            await asyncio.sleep(POLL_S)
+
+    async def _transcribe(self, excerpt: Excerpt) -> list[Segment]:
+        recogniser, segments = self._recogniser, []
+        for attempt in await mend(recogniser, await recogniser.begin(excerpt)):
+            segments += await segments_of(attempt, timed=recogniser.options.timestamps != "none")
+            self.usage.input_tokens += attempt.input_tokens
+            self.usage.audio_tokens += attempt.audio_tokens
+            self.usage.output_tokens += len(attempt.tokens)
+        return segments
+
+    async def _keep(self, segments: list[Segment]) -> None:
+        kept_bytes = self._memory.num_bytes + TOKEN_BYTES * sum(len(segment.tokens) for segment in segments)
+        await self._patiently(lambda: self._memory.resize(kept_bytes))
+        if segments and not self._segments and self._service.observer:
+            self._service.observer.first_token(time.monotonic() - self._started_at)
+        self._segments += [
+            replace(each, id=index) for index, each in enumerate(segments, len(self._segments))
+        ]
