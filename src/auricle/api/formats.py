@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from typing import Any, Literal
 
-from auricle.api.subtitles import srt, vtt
+from auricle.api.subtitles import SubtitleWriter
 from auricle.api.transcript import Segment, Timestamps, TokenLogprob, Transcript
 from auricle.models.whisper.languages import language_name
 
@@ -33,17 +33,22 @@ def render(
     """`granularities` (`segment`, the default, and `word`) are for `verbose_json`, `logprobs` for `json`."""
     if format == "text":
         return transcript.text + "\n"
-    if format == "srt":
-        return "".join(srt(transcript.segments))
-    if format == "vtt":
-        return "".join(vtt(transcript.segments))
+    if format == "srt" or format == "vtt":
+        writer = SubtitleWriter(format)
+        return "".join([writer.header, *map(writer.feed, transcript.segments), writer.finish()])
+    return json.dumps(as_json(transcript, format, granularities, logprobs), ensure_ascii=False) + "\n"
+
+
+def as_json(
+    transcript: Transcript, format: Format, granularities: Collection[str] = (), logprobs: bool = False
+) -> dict[str, Any]:
     body = _brief(transcript, logprobs) if format == "json" else _verbose(transcript, granularities)
     body["usage"] = {"type": "duration", "seconds": round(transcript.duration_s, 3)}
     if transcript.skipped:
         body["skipped"] = [
             {"start": gap.start_s, "end": gap.end_s, "reason": gap.reason} for gap in transcript.skipped
         ]
-    return json.dumps(body, ensure_ascii=False) + "\n"
+    return body
 
 
 def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:

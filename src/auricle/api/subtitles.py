@@ -3,8 +3,9 @@
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from auricle.api.transcript import Segment
 from auricle.api.words import break_strength
@@ -22,29 +23,35 @@ class Span:
     end: float
 
 
-def srt(segments: Iterable[Segment]) -> Iterator[str]:
-    for number, cue in enumerate(cues(segments), 1):
+class SubtitleWriter:
+    """Gives a file's text bit by bit. Cues are in order and never overlap."""
+
+    def __init__(self, format: Literal["srt", "vtt"]) -> None:
+        self.header = "WEBVTT\n\n" if format == "vtt" else ""
+        self._format = format
+        self._number = 0
+        self._held: Span | None = None
+
+    def feed(self, segment: Segment) -> str:
+        text = ""
+        for cue in _split(list(_spans(segment))):
+            if held := self._held:
+                text += self._write(replace(held, end=min(held.start + MIN_CUE_S, cue.start)))
+            # A brief cue waits to learn how long it may stay.
+            self._held = cue if cue.end - cue.start < MIN_CUE_S else None
+            text += "" if self._held else self._write(cue)
+        return text
+
+    def finish(self) -> str:
+        return self._write(self._held) if self._held else ""
+
+    def _write(self, cue: Span) -> str:
+        if self._format == "vtt":
+            return f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')}\n{html.escape(cue.text, False)}\n\n"
+        self._number += 1
         # SubRip has no escapes, and players show `&amp;` as it is. Look-alikes disarm its tags and its arrow.
         text = cue.text.translate(str.maketrans("<>{}", "\u2039\u203a()"))
-        yield f"{number}\n{_clock(cue.start, ',')} --> {_clock(cue.end, ',')}\n{text}\n\n"
-
-
-def vtt(segments: Iterable[Segment]) -> Iterator[str]:
-    yield "WEBVTT\n\n"
-    for cue in cues(segments):
-        yield f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')}\n{html.escape(cue.text, quote=False)}\n\n"
-
-
-def cues(segments: Iterable[Segment]) -> Iterator[Span]:
-    """In order and without overlap. The lines of a cue's text are parted by a newline."""
-    held = None
-    for segment in segments:
-        for cue in _split(list(_spans(segment))):
-            if held:
-                yield Span(held.text, held.start, min(max(held.end, held.start + MIN_CUE_S), cue.start))
-            held = cue
-    if held:
-        yield held
+        return f"{self._number}\n{_clock(cue.start, ',')} --> {_clock(cue.end, ',')}\n{text}\n\n"
 
 
 def _spans(segment: Segment) -> Iterator[Span]:

@@ -1,4 +1,4 @@
-"""One transcription: a task decodes and cuts the audio, the pieces run as a batch, and segments come in order."""
+"""One transcription: a task decodes and cuts the audio, the pieces run as a batch, segments come in order."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from auricle.api.transcribe_checks import checked
 from auricle.api.transcript import Segment, TokenUsage, TranscribeOptions, Transcript
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.cutter import Cutter, Piece
-from auricle.audio.decoders import Skipped
+from auricle.audio.decoders import BUFFER_BYTES, Skipped
 from auricle.audio.spool import BLOCK_BYTES, SAMPLE_BYTES, Clip
 from auricle.audio.vad import off_loop
 from auricle.budget import Reservation
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 OPEN_BYTES = 64 * KiB
+READING_SHARE = 0.75
 # What the transcript holds for each token: its id, log-probability, text and share of a word.
 TOKEN_BYTES = 320
 # Those who wait for room may be what others wait for, so nobody waits for ever.
@@ -134,18 +135,28 @@ class Transcription:
         cutter = Cutter(self._rules)
         with self._service.memory.reserve() as buffer:
             async with self._service.open_audio(source, hint) as audio:
-                # The cutter's samples, and the copy that it makes in growing them.
-                buffer_bytes = 2 * self._rules.held_samples * SAMPLE_BYTES
-                await self._patiently(lambda: buffer.resize(buffer_bytes))
+                await self._patiently(lambda: self._reserve_buffer(buffer))
                 async for samples in audio:
                     self.duration_s = audio.num_samples / SAMPLE_RATE
                     self.expected_s, self.skipped = audio.expected_s, audio.skipped
                     self._changed.set()
-                    for piece in await off_loop(cutter.feed, samples):
-                        await self._launch(piece)
+                    await self._launch_all(await off_loop(cutter.feed, samples))
                 self.skipped = audio.skipped
-            for piece in await off_loop(cutter.finish):
-                await self._launch(piece)
+            await self._launch_all(await off_loop(cutter.finish))
+
+    def _reserve_buffer(self, buffer: Reservation) -> None:
+        """Reading can wait its turn, so it leaves a part of the budget to what cannot."""
+        memory = self._service.memory
+        num_bytes = BUFFER_BYTES + self._rules.held_samples * SAMPLE_BYTES + 2 * BLOCK_BYTES
+        if num_bytes <= READING_SHARE * memory.total_bytes / 2 and (
+            memory.used_bytes + num_bytes > READING_SHARE * memory.total_bytes
+        ):
+            raise Overloaded(f"Other requests are using the planned {memory.name}; try again shortly.")
+        buffer.resize(num_bytes)
+
+    async def _launch_all(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            await self._launch(piece)
 
     def _has_turn(self) -> bool:
         """The first piece runs alone, so that its text comes early. Finished ones wait for a slow reader."""

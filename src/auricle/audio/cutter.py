@@ -15,6 +15,10 @@ from auricle.audio.vad import FRAME_S, FRAME_SAMPLES, Probabilities, VoiceDetect
 DOUBT = 0.4
 # Frames at the threshold that make a piece worth transcribing: fewer than the shortest word has.
 SURE_FRAMES = 3
+# The onset of a hum passes for a few frames of speech, but unlike a word it then keeps its loudness.
+PLAIN_FRAMES = 12
+STEADY_FRAMES = 24
+STEADY_VARIATION = 0.08
 # A cut is judged by the voice within this many frames around it, so the middle of the longest pause wins.
 PAUSE_FRAMES = 41
 MIN_TAIL_FRAMES = 64
@@ -96,9 +100,18 @@ class Cutter:
             return self._cut(ended=True)
         for start in range(0, len(self._samples), PEEK_SAMPLES):
             self._hear(self._detector.feed(self._samples[start : start + PEEK_SAMPLES]))
-            if self._rules.is_speech(self._voice):
-                return [Piece(0, levelled(self._samples), None)]
-        return []
+            if np.count_nonzero(self._voice >= self._rules.threshold) >= PLAIN_FRAMES:
+                break
+        return [Piece(0, level(self._samples), None)] if self._holds_speech(self._voice) else []
+
+    def _holds_speech(self, voice: Probabilities) -> bool:
+        sure = np.flatnonzero(voice >= self._rules.threshold)
+        if len(sure) >= PLAIN_FRAMES or not self._rules.is_speech(voice):
+            return len(sure) >= PLAIN_FRAMES
+        rms = _frame_rms(
+            self._samples[sure[SURE_FRAMES - 1] * FRAME_SAMPLES :][: STEADY_FRAMES * FRAME_SAMPLES]
+        )
+        return not len(rms) or _smooth(rms, 5).std() > STEADY_VARIATION * rms.mean()
 
     def _hear(self, voice: Probabilities) -> None:
         self._voice = np.concatenate([self._voice, voice])
@@ -106,8 +119,8 @@ class Cutter:
     def _cut(self, ended: bool) -> list[Piece]:
         pieces = []
         while self._skip_to_voice() and (stop := self._next_stop(ended)):
-            if self._rules.is_speech(self._voice[:stop]):
-                samples = levelled(self._samples[: stop * FRAME_SAMPLES])
+            if self._holds_speech(self._voice[:stop]):
+                samples = level(self._samples[: stop * FRAME_SAMPLES])
                 pieces.append(Piece(self._start_sample, samples, self._voice[:stop]))
             self._drop(stop)
         return pieces
@@ -152,12 +165,12 @@ def best_pause(samples: Samples, voice: Probabilities, first: int, last: int) ->
     return first + int(harm.argmin())
 
 
-def levelled(samples: Samples) -> Samples:
-    """Speech at a normal level is returned as it is. The loudest few frames may be a click, and don't count."""
-    rms = np.sort(_frame_rms(samples))[-4:][0]
+def level(samples: Samples) -> Samples:
+    """Scales very quiet or very loud speech in place. Speech at a normal level is left as it is."""
+    rms = np.sort(_frame_rms(samples))[-4:][0]  # The loudest few frames may be a click.
     if rms == 0 or NORMAL_RMS[0] <= rms <= NORMAL_RMS[1]:
         return samples
-    return np.clip((samples - samples.mean()) * (LEVELLED_RMS / rms), -1, 1)
+    return np.clip((samples - samples.mean()) * (LEVELLED_RMS / rms), -1, 1, out=samples)
 
 
 def _frame_rms(samples: Samples) -> NDArray[np.float32]:

@@ -30,7 +30,7 @@ CONTEXT_SAMPLES = 64
 # Bounds the model's workspace, whatever is fed at once.
 FRAMES_PER_RUN = 128
 
-# The model misses quiet speech, so each frame is scaled until the loudest of the recent ones is in this range.
+# The model misses quiet speech, so a frame is scaled until the loudest of the recent ones is in this range.
 LEVEL_FRAMES = 48
 LEVEL_RMS = (0.03, 1.0)
 MAX_GAIN = 3000.0
