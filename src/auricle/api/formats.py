@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from auricle.api.subtitles import SubtitleWriter
 from auricle.api.transcript import Segment, Timestamps, TokenLogprob, Transcript
+from auricle.audio.decoders import Skipped
 from auricle.models.whisper.languages import language_name
 
 Format = Literal["text", "json", "verbose_json", "srt", "vtt"]
@@ -45,10 +46,12 @@ def as_json(
     body = _brief(transcript, logprobs) if format == "json" else _verbose(transcript, granularities)
     body["usage"] = {"type": "duration", "seconds": round(transcript.duration_s, 3)}
     if transcript.skipped:
-        body["skipped"] = [
-            {"start": gap.start_s, "end": gap.end_s, "reason": gap.reason} for gap in transcript.skipped
-        ]
+        body["skipped"] = skipped_json(transcript.skipped)
     return body
+
+
+def skipped_json(skipped: Iterable[Skipped]) -> list[dict[str, Any]]:
+    return [{"start": gap.start_s, "end": gap.end_s, "reason": gap.reason} for gap in skipped]
 
 
 def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
