@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from auricle.api.transcript import TokenLogprob
+from auricle.audio.decoders import Skipped
 from auricle.engine.job import FinishReason
 
 
@@ -25,6 +26,10 @@ class ChatOptions:
     logprobs: bool = False
     top_logprobs: int = 0
     ignore_eos: bool = False
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Usage:
 class Reply:
     choices: Sequence[Choice]
     usage: Usage
+    skipped: Sequence[Skipped] = ()
+    """Damaged stretches of the clips, which the model heard as silence."""
 
     @property
     def text(self) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from auricle.budget import Budget
+from auricle.budget import Budget, Reservation
 
 Samples = NDArray[np.float32]
 """Mono, 16 kHz, finite, nominally within [-1, 1]."""
@@ -26,7 +26,7 @@ BLOCK_BYTES = BLOCK_SAMPLES * SAMPLE_BYTES
 KEPT_BLOCKS = 128
 
 
-@dataclass
+@dataclass(eq=False)
 class Clip:
     """Where one recording lies in the spool."""
 
@@ -51,7 +51,8 @@ class Clip:
 
 class Spool:
     def __init__(self, disk: Budget) -> None:
-        self._disk = disk.reserve()
+        self._disk = disk
+        self._reservations: dict[Clip, Reservation] = {}
         self._file = tempfile.TemporaryFile(prefix="auricle-", buffering=0)  # noqa: SIM115
         self._num_blocks = 0
         self._free_blocks: list[int] = []
@@ -63,13 +64,16 @@ class Spool:
     def clip(self) -> Iterator[Clip]:
         """An empty clip to `append` to, whose blocks return to the spool on leaving."""
         clip = Clip()
+        self._reservations[clip] = self._disk.reserve()
         try:
             yield clip
         finally:
+            self._reservations.pop(clip).release()
             self._release(clip.blocks)
 
     def append(self, clip: Clip, samples: Samples) -> None:
         while len(clip.blocks) * BLOCK_SAMPLES < clip.num_samples + len(samples):
+            self._reservations[clip].resize((len(clip.blocks) + 1) * BLOCK_BYTES)
             clip.blocks.append(self._take_block())
         for offset_bytes, part in clip._locate(np.ascontiguousarray(samples, np.float32), clip.num_samples):
             if os.pwrite(self.fileno(), part.data, offset_bytes) < part.nbytes:
@@ -80,14 +84,12 @@ class Spool:
         self._file.close()
 
     def _take_block(self) -> int:
-        self._disk.resize(self._disk.num_bytes + BLOCK_BYTES)
         if self._free_blocks:
             return heapq.heappop(self._free_blocks)
         self._num_blocks += 1
         return self._num_blocks - 1
 
     def _release(self, blocks: list[int]) -> None:
-        self._disk.resize(self._disk.num_bytes - len(blocks) * BLOCK_BYTES)
         for block in blocks:
             heapq.heappush(self._free_blocks, block)
         if len(self._free_blocks) == self._num_blocks > KEPT_BLOCKS and not self._file.closed:

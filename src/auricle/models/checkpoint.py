@@ -82,7 +82,9 @@ def _fetch(name: str, filename: str, revision: str | None) -> Path | None:
     except errors.GatedRepoError as error:
         raise SetupError(f"The model {name!r} is gated: accept its terms, then set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise SetupError(f"{name!r} is neither a folder nor a model on the hub; check its spelling.") from error
+        raise SetupError(
+            f"{name!r} is neither a folder nor a model on the hub; check its spelling."
+        ) from error
     except errors.LocalEntryNotFoundError as error:
         raise SetupError(
             f"The {filename} of {name!r} is not cached and could not be downloaded; "

@@ -1,15 +1,20 @@
 """Which models Auricle runs."""
 
+from typing import cast
+
 from auricle.errors import SetupError
+from auricle.hardware import Hardware
 from auricle.models.checkpoint import Checkpoint
+from auricle.models.phi4.prompt import Phi4Prompts
 from auricle.models.phi4.spec import Phi4Spec
 from auricle.models.spec import Spec
+from auricle.models.whisper.prompt import WhisperPrompts
 from auricle.models.whisper.spec import WhisperSpec
 from auricle.options import EngineOptions
 
-DEFAULT_CPU_MODEL = "openai/whisper-small"
-DEFAULT_GPU_MODEL = "openai/whisper-large-v3-turbo"
-DEFAULT_CHAT_MODEL = "microsoft/Phi-4-multimodal-instruct"
+
+def default_model(hardware: Hardware) -> str:
+    return "openai/whisper-large-v3-turbo" if hardware.is_cuda else "openai/whisper-small"
 
 
 def read_spec(checkpoint: Checkpoint, options: EngineOptions) -> Spec:
@@ -23,3 +28,9 @@ def read_spec(checkpoint: Checkpoint, options: EngineOptions) -> Spec:
         f"The model {checkpoint.name!r} has the model_type {model_type!r}; "
         "Auricle runs 'whisper' and 'phi4mm' (Phi-4-multimodal as Microsoft publishes it)."
     )
+
+
+def read_prompts(checkpoint: Checkpoint, spec: Spec) -> WhisperPrompts | Phi4Prompts:
+    if isinstance(spec, WhisperSpec):
+        return WhisperPrompts(checkpoint, spec)
+    return Phi4Prompts(checkpoint, cast(Phi4Spec, spec))

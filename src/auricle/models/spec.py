@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from auricle.hardware import Precision
+from auricle.ops.layout import pages_for
 
 if TYPE_CHECKING:
     from auricle.models.network import Network
@@ -40,6 +41,11 @@ class Geometry:
     """True: a job has one window, whose rows fill pages of their own. False: rows replace prompt tokens."""
     rope_switch_tokens: int | None = None
     """A sequence that grows beyond this many tokens is recomputed with the long rotary factors."""
+
+    @property
+    def cross_pages(self) -> int:
+        """The most that one job holds beside its own tokens' pages."""
+        return pages_for(self.window_rows) if self.cross_attends else 0
 
 
 class Spec(Protocol):

@@ -1,0 +1,42 @@
+"""Gathers the commands, and turns our errors into one line and a status."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from auricle import __version__
+from auricle.cli.ask import ask
+from auricle.cli.plan import plan
+from auricle.errors import AuricleError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+bench = typer.Typer(no_args_is_help=True, help="Measure the figures in the docs.")
+
+app.command()(ask)
+app.command()(plan)
+app.add_typer(bench, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"auricle {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Speech to text with Whisper and Phi-4-multimodal, in memory that is planned before the first request."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+
+
+def main() -> None:
+    try:
+        app(prog_name="auricle")
+    except AuricleError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,82 @@
+"""One life of the engine's process, seen from its parent."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from auricle.engine import wire
+from auricle.errors import SetupError
+
+# Defaults for the engine's process; the user's own settings win.
+ENVIRONMENT = {
+    # Segments grow in place, so freed blocks do not strand memory that the plan counts on.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    # numpy only builds indices here, and its BLAS threads would compete with PyTorch's.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class EngineProcess:
+    def __init__(
+        self, child: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ):
+        self._child, self._reader, self._writer = child, reader, writer
+        self.pid = child.pid
+
+    @classmethod
+    async def start(cls, device: str, spool_fd: int) -> "EngineProcess":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            streams = await asyncio.open_connection(sock=ours)
+            child = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "auricle.engine.worker",
+                    str(theirs.fileno()),
+                    str(spool_fd),
+                    device,
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), spool_fd),
+                env={**ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent to act on.
+            )
+        return cls(child, *streams)
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.pack(message))
+
+    async def receive(self) -> Any:
+        """Raises EOFError once the process has gone."""
+        try:
+            return await wire.receive(self._reader)
+        except ConnectionError as error:
+            raise EOFError from error
+
+    async def receive_during_setup(self) -> Any:
+        try:
+            message = await self.receive()
+        except EOFError:
+            status = await self.end()
+            raise SetupError(f"The engine's process ended while starting, with status {status}.") from None
+        if isinstance(message, SetupError):
+            raise message
+        return message
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._writer.transport.abort()
+
+    async def end(self) -> int:
+        """Returns once the process, and so its memory, is gone."""
+        self.kill()
+        while (status := self._child.poll()) is None:
+            await asyncio.sleep(0.005)
+        return status

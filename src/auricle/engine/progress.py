@@ -1,0 +1,48 @@
+"""One job's tokens so far."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from auricle.engine.job import FinishReason, Job, Opened, Opening, Token, Update
+
+
+class Progress:
+    def __init__(self, job: Job, context_tokens: int) -> None:
+        self.job = job
+        self.tokens = list(job.prompt)
+        self.opening: Opening | None = job.opening
+        """Until it is settled."""
+        self.output_start = len(job.prompt) + (1 + len(job.opening.then) if job.opening else 0)
+        self.max_tokens = min(self.output_start + job.max_tokens, context_tokens)
+        self.output_counts: Counter[int] = Counter()
+        self.unreported: list[Token] = []
+        self.finish: FinishReason | None = None
+        self.first_token_at: float | None = None
+        self._opened: Opened | None = None
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - self.output_start
+
+    def open(self, opened: Opened) -> None:
+        self._extend([opened.choice, *(self.opening.then if self.opening else ())])
+        self.opening, self._opened = None, opened
+
+    def append(self, token: Token) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
+        self.unreported.append(token)
+        if token.id in self.job.stop_tokens:
+            self.finish = "stop"
+        else:
+            self.output_counts[token.id] += 1
+            self._extend([token.id])
+
+    def take_update(self, token_rows: Sequence[int] = ()) -> Update:
+        tokens, self.unreported = self.unreported, []
+        return Update(tokens, self.finish, self._opened, token_rows)
+
+    def _extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        if len(self.tokens) >= self.max_tokens:
+            self.finish = "length"
