@@ -9,12 +9,15 @@ import typer
 from auricle import __version__
 from auricle.cli.ask import ask
 from auricle.cli.plan import plan
+from auricle.cli.serve import serve
+from auricle.cli.vllm_flags import VllmCommand
 from auricle.errors import AuricleError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure the figures in the docs.")
 
 app.command()(ask)
+app.command(cls=VllmCommand)(serve)
 app.command()(plan)
 app.add_typer(bench, name="bench")
 
@@ -31,7 +34,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Speech to text with Whisper and Phi-4-multimodal, in memory that is planned before the first request."""
+    """Speech to text with Whisper and Phi-4-multimodal, in memory planned before the first request."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
 
