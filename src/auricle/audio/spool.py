@@ -32,6 +32,12 @@ class Clip:
 
     blocks: list[int] = field(default_factory=list)
     num_samples: int = 0
+    first_sample: int = 0
+    """Where it begins within the blocks."""
+
+    def part(self, start: int, stop: int) -> "Clip":
+        """A clip of its own to read, for as long as this one is in the spool."""
+        return Clip(self.blocks, min(stop, self.num_samples) - start, self.first_sample + start)
 
     def read(self, spool_fd: int, start: int, stop: int) -> Samples:
         samples = np.zeros(stop - start, np.float32)
@@ -43,7 +49,7 @@ class Clip:
         """Splits `samples`, which begin at sample `start` of the clip, at the edges of blocks."""
         done = 0
         while done < len(samples):
-            index, within = divmod(start + done, BLOCK_SAMPLES)
+            index, within = divmod(self.first_sample + start + done, BLOCK_SAMPLES)
             part = samples[done : done + BLOCK_SAMPLES - within]
             yield self.blocks[index] * BLOCK_BYTES + within * SAMPLE_BYTES, part
             done += len(part)
