@@ -12,7 +12,6 @@ from auricle.audio.cutter import CutRules, best_pause, frames_in, runs
 from auricle.audio.spool import Clip, Samples
 from auricle.audio.vad import FRAME_S, FRAME_SAMPLES, Probabilities, detect_voice, off_loop
 from auricle.engine.job import Opened, Token
-from auricle.models.spec import Window
 
 # A shorter gap in the voice is a consonant, not a pause.
 MIN_PAUSE_S = 0.15
@@ -25,30 +24,17 @@ class Excerpt:
     rules: CutRules
     spool_fd: int
     clip: Clip
-    clip_start_sample: int
-    """Where the clip lies in the recording. The next two count from there."""
     start_sample: int
-    stop_sample: int
+    """Where the clip lies in the recording."""
     known_voice: Probabilities | None
 
     @property
-    def num_samples(self) -> int:
-        return self.stop_sample - self.start_sample
-
-    @property
     def duration_s(self) -> float:
-        return self.num_samples / SAMPLE_RATE
+        return self.clip.num_samples / SAMPLE_RATE
 
     @property
     def start_s(self) -> float:
-        return (self.clip_start_sample + self.start_sample) / SAMPLE_RATE
-
-    def place(self, window: Window) -> Window:
-        """Moves a window that was worked out for a clip of this length to where the excerpt lies."""
-        shift = self.start_sample
-        return replace(
-            window, start_sample=window.start_sample + shift, stop_sample=window.stop_sample + shift
-        )
+        return self.start_sample / SAMPLE_RATE
 
     async def voice(self) -> Probabilities:
         if self.known_voice is None:
@@ -81,12 +67,12 @@ class Excerpt:
         return replace(
             self,
             start_sample=self.start_sample + first * FRAME_SAMPLES,
-            stop_sample=min(self.stop_sample, self.start_sample + stop * FRAME_SAMPLES),
+            clip=self.clip.part(first * FRAME_SAMPLES, stop * FRAME_SAMPLES),
             known_voice=voice[first:stop],
         )
 
     def _read(self) -> Samples:
-        return self.clip.read(self.spool_fd, self.start_sample, self.stop_sample)
+        return self.clip.read(self.spool_fd, 0, self.clip.num_samples)
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ class WhisperRecogniser(Recogniser):
         return (self._detect_apart if is_prompted else self._detect)(excerpt, before, self._tally)
 
     def has_fuller_window(self, excerpt: Excerpt) -> bool:
-        return self._spec.window(excerpt.num_samples).rows < self._spec.window_rows
+        return self._spec.window(excerpt.clip.num_samples).rows < self._spec.window_rows
 
     async def _detect(
         self, excerpt: Excerpt, before: Awaitable[Tally], after: asyncio.Future[Tally]
@@ -188,7 +188,7 @@ class WhisperRecogniser(Recogniser):
             max_tokens=0,
             stop_tokens=frozenset({prompts.end}),
             clips=[excerpt.clip],
-            windows=[excerpt.place(self._spec.window(excerpt.num_samples, full=full_window))],
+            windows=[self._spec.window(excerpt.clip.num_samples, full=full_window)],
             sampling=Sampling(banned=prompts.banned, banned_first=prompts.banned_first),
             opening=Opening(tuple(choices), tuple(then), prompts.no_speech),
             align=self.options.timestamps != "none",
@@ -212,13 +212,15 @@ class Phi4Recogniser(Recogniser):
 
     def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
         max_tokens = self.service.plan.context_tokens - SPARE_TOKENS
-        prompt = self._prompts.transcription(excerpt.num_samples, self.options.task, self._hints, max_tokens)
+        prompt = self._prompts.transcription(
+            excerpt.clip.num_samples, self.options.task, self._hints, max_tokens
+        )
         return Job(
             prompt=prompt.tokens,
             max_tokens=0,
             stop_tokens=self._prompts.stop_tokens,
             clips=[excerpt.clip],
-            windows=[excerpt.place(window) for window in prompt.windows],
+            windows=prompt.windows,
         )
 
 

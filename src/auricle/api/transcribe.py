@@ -1,9 +1,8 @@
 """One transcription: a task decodes and cuts the audio, the pieces run as a batch, segments come in order."""
 
 import asyncio
-import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -20,7 +19,7 @@ from auricle.audio.decoders import BUFFER_BYTES, Skipped
 from auricle.audio.spool import BLOCK_BYTES, SAMPLE_BYTES, Clip
 from auricle.audio.vad import off_loop
 from auricle.budget import Reservation
-from auricle.errors import Overloaded, TooLarge
+from auricle.errors import Overloaded
 from auricle.sizes import KiB
 
 if TYPE_CHECKING:
@@ -36,6 +35,8 @@ TOKEN_BYTES = 320
 # Those who wait for room may be what others wait for, so nobody waits for ever.
 PATIENCE_S = 120.0
 POLL_S = 0.05
+# Each holds two descriptors, and macOS allows a process 256.
+MAX_FILES = 64
 
 
 @asynccontextmanager
@@ -52,6 +53,27 @@ async def open_transcription(
             await transcription._stop()
 
 
+async def run_each(service: "Service", items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+    """Begins the items in order, as many at once as fill the engine's steps. An error cancels the rest."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    workers = [asyncio.create_task(worker()) for _ in range(min(service.plan.step.sequences, MAX_FILES))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        await _cancel(workers)
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Transcription:
     """Iterate it for the segments as they are ready."""
 
@@ -65,7 +87,6 @@ class Transcription:
         self._service, self._memory = service, memory
         self._recogniser = recogniser_for(service, options)
         self._rules = self._recogniser.cut_rules
-        self._started_at = time.monotonic()
         # Half of a step is left to other requests.
         self._max_running = max(1, service.plan.step.sequences // 2)
         self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
@@ -121,10 +142,7 @@ class Transcription:
             self._reader.result()
 
     async def _stop(self) -> None:
-        tasks = [self._reader, *(task for _, task in self._pieces)]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel([self._reader, *(task for _, task in self._pieces)])
 
     async def _until(self, is_met: Callable[[], bool]) -> None:
         while not is_met():
@@ -168,7 +186,7 @@ class Transcription:
         await self._until(self._has_turn)
         clip, held = await self._patiently(lambda: self._spool(piece))
         spool_fd = self._service.spool.fileno()
-        excerpt = Excerpt(self._rules, spool_fd, clip, piece.start_sample, 0, clip.num_samples, piece.voice)
+        excerpt = Excerpt(self._rules, spool_fd, clip, piece.start_sample, piece.voice)
 
         def finished(_: object) -> None:
             held.close()
@@ -182,13 +200,7 @@ class Transcription:
     def _spool(self, piece: Piece) -> tuple[Clip, ExitStack]:
         with ExitStack() as held:
             clip = held.enter_context(self._service.spool.clip())
-            try:
-                self._service.spool.append(clip, piece.samples)
-            except TooLarge:
-                # The spool is one reservation, so the budget takes all the clips in it for one request.
-                if piece.samples.nbytes + BLOCK_BYTES > self._service.disk.total_bytes:
-                    raise
-                raise Overloaded("Other requests are using the spool; try again shortly.") from None
+            self._service.spool.append(clip, piece.samples)
             return clip, held.pop_all()
 
     async def _patiently(self, reserve: Callable[[], T]) -> T:
@@ -215,8 +227,6 @@ class Transcription:
     async def _keep(self, segments: list[Segment]) -> None:
         kept_bytes = self._memory.num_bytes + TOKEN_BYTES * sum(len(segment.tokens) for segment in segments)
         await self._patiently(lambda: self._memory.resize(kept_bytes))
-        if segments and not self._segments and self._service.observer:
-            self._service.observer.first_token(time.monotonic() - self._started_at)
         self._segments += [
             replace(each, id=index) for index, each in enumerate(segments, len(self._segments))
         ]
