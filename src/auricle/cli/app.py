@@ -8,17 +8,23 @@ import typer
 
 from auricle import __version__
 from auricle.cli.ask import ask
+from auricle.cli.audit import audit
+from auricle.cli.bench_accuracy import accuracy
 from auricle.cli.plan import plan
 from auricle.cli.serve import serve
 from auricle.cli.vllm_flags import VllmCommand
+from auricle.cli.transcribe import transcribe
 from auricle.errors import AuricleError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure the figures in the docs.")
 
+app.command()(transcribe)
 app.command()(ask)
 app.command(cls=VllmCommand)(serve)
 app.command()(plan)
+app.command()(audit)
+bench.command()(accuracy)
 app.add_typer(bench, name="bench")
 
 
