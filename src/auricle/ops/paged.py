@@ -12,11 +12,14 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from auricle.ops.dispatch import has_kernel
-from auricle.ops.layout import PAGE_TOKENS, slots_of
+from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
+from auricle.ops.precision import TILE_KEYS
+
+# The kernel behind `scaled_dot_product_attention`, which also gives what merging tiles needs.
+_flash = torch._scaled_dot_product_flash_attention_for_cpu
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,27 @@ class PageLists:
     @cached_property
     def key_slots(self) -> list[slice | Tensor]:
         """A slice where a span's pages are consecutive, so that indexing with it copies nothing."""
-        found: list[slice | Tensor] = []
-        for span in self.spans:
-            first = span.pages[0]
-            if list(span.pages) == list(range(first, first + len(span.pages))):
-                found.append(slice(first * PAGE_TOKENS, first * PAGE_TOKENS + span.num_keys))
-            else:
-                found.append(torch.from_numpy(slots_of(span.pages, 0, span.num_keys)).to(self.device))
-        return found
+        return [_slots(span.pages, 0, span.num_keys, self.device) for span in self.spans]
+
+    def head_rows(self, index: int, heads: int, num_slots: int) -> tuple[Tensor, Tensor]:
+        """A span's rows, head by head, in a pool seen as [heads * slots, head_dim], and each head's first."""
+        if index not in self._head_rows:
+            span, head = self.spans[index], np.arange(heads)
+            rows = head[:, None] * num_slots + slots_of(span.pages, 0, span.num_keys)
+            self._head_rows[index] = torch.from_numpy(rows.ravel()), torch.from_numpy(head * span.num_keys)
+        return self._head_rows[index]
+
+    @cached_property
+    def _head_rows(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
+
+
+def _slots(pages: Sequence[int], start: int, stop: int, device: torch.device) -> slice | Tensor:
+    used = list(pages[start // PAGE_TOKENS : pages_for(stop)])
+    if used != list(range(used[0], used[0] + len(used))):
+        return torch.from_numpy(slots_of(pages, start, stop)).to(device)
+    first = used[0] * PAGE_TOKENS + start % PAGE_TOKENS
+    return slice(first, first + stop - start)
 
 
 @has_kernel
@@ -82,17 +98,54 @@ def write_kv(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None
 def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal: bool) -> Tensor:
     """queries and result: [tokens, heads, head_dim], scaled here by head_dim ** -0.5.
 
-    With `causal`, a span's queries are its last keys.
+    With `causal`, a span's queries are its last keys. Each span is computed alone, so its result depends
+    neither on the other spans nor on where its pages lie.
     """
+    is_narrow = cache.dtype == torch.float16 and queries.shape[1] == cache.shape[1]
     results = []
     start = 0
-    for span, slots in zip(lists.spans, lists.key_slots, strict=True):
-        own = queries[start : start + span.num_queries].transpose(0, 1)[None].to(cache.dtype)
-        keys, values = cache[:, None, :, slots]
-        mask = None
-        if causal and span.num_queries > 1:
-            mask = torch.ones(span.num_queries, span.num_keys, dtype=torch.bool, device=cache.device)
-            mask = mask.tril(span.num_keys - span.num_queries)
-        results.append(F.scaled_dot_product_attention(own, keys, values, mask, enable_gqa=True)[0])
+    for index, span in enumerate(lists.spans):
+        own = queries[start : start + span.num_queries]
+        if is_narrow and span.num_queries == 1 and span.num_keys <= TILE_KEYS:
+            results.append(_attend_narrow(own, cache, lists, index))
+        else:
+            results.append(_attend_in_tiles(own, cache, span, causal))
         start += span.num_queries
-    return torch.cat(results, 1).transpose(0, 1).to(queries.dtype).contiguous()
+    return (torch.cat(results) if len(results) > 1 else results[0]).to(queries.dtype).contiguous()
+
+
+def _attend_narrow(query: Tensor, cache: Tensor, lists: PageLists, index: int) -> Tensor:
+    """One query to a float16 cache, which is read once and never widened: such a step waits for memory."""
+    _, heads, num_slots, head_dim = cache.shape
+    scaled = (query * head_dim**-0.5).half().view(heads, 1, head_dim)
+    weights = (cache[0, :, lists.key_slots[index]] * scaled).sum(-1).softmax(-1).view(-1)
+    rows, starts = lists.head_rows(index, heads, num_slots)
+    sums = torch.embedding_bag(cache[1].view(-1, head_dim), rows, starts, per_sample_weights=weights)
+    return sums[0][None]
+
+
+def _attend_in_tiles(queries: Tensor, cache: Tensor, span: Span, causal: bool) -> Tensor:
+    """Fused attention over a tile of keys at a time, merged by each tile's share of the softmax."""
+    # [kv_heads, heads of a group, queries, head_dim]: a group's heads share their keys without a copy.
+    grouped = queries.float().unflatten(1, (cache.shape[1], -1)).permute(1, 2, 0, 3).contiguous()
+    is_masked = causal and span.num_queries > 1
+    seen = span.num_keys - span.num_queries if is_masked else span.num_keys
+    tiles = [(start, min(start + TILE_KEYS, seen)) for start in range(0, seen, TILE_KEYS)]
+    tiles += [(seen, span.num_keys)] if is_masked else []
+    parts = (
+        _attend_tile(grouped, cache[:, :, None, _slots(span.pages, *tile, cache.device)], tile[0] == seen)
+        for tile in tiles
+    )
+    result, log_total = next(parts)
+    for part, log_sum in parts:
+        result.lerp_(part, (log_sum - log_total).sigmoid_()[..., None])
+        log_total = torch.logaddexp(log_total, log_sum)
+    return result.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _attend_tile(grouped: Tensor, tile: Tensor, is_diagonal: bool) -> tuple[Tensor, Tensor]:
+    """The result, and the log of each query's softmax sum. On the diagonal, keys are the queries' own."""
+    if is_diagonal:
+        return _flash(grouped, *tile.float().expand(2, *grouped.shape), is_causal=True)
+    result, log_sum = _flash(grouped.flatten(1, 2)[:, None], *tile.float())
+    return result.reshape(grouped.shape), log_sum.reshape(grouped.shape[:-1])

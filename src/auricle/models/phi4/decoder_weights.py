@@ -9,13 +9,13 @@ from auricle.models.phi4.config import DecoderConfig
 from auricle.models.phi4.decoder import Adapted, Decoder, Layer, Rotary
 from auricle.models.phi4.encoder_weights import Converted
 from auricle.models.weights import StoredWeights, Weights
-from auricle.ops.linear import make_linear
+from auricle.ops.linear import make_embedding, make_linear
 
 
 def build_decoder(weights: Weights, precision: Precision, config: DecoderConfig, adapter: Adapter) -> Decoder:
     # The largest tensors come first, while there is room to convert them.
     shape = (config.vocab_size, config.width)
-    embedding = head = make_linear(weights.take("model.embed_tokens.weight", *shape), None, precision)
+    embedding = head = make_embedding(weights.take("model.embed_tokens.weight", *shape), precision)
     if not config.tied_head:
         head = make_linear(weights.take("lm_head.weight", *shape), None, precision)
     merger = _Merger(weights, precision, adapter)

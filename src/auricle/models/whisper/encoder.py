@@ -10,6 +10,7 @@ from torch import Tensor
 from auricle.models.whisper.features import LogMel
 from auricle.models.whisper.layers import FeedForward, Loader
 from auricle.models.whisper.spec import WhisperSpec
+from auricle.ops.attention import make_attention
 from auricle.ops.linear import make_linear
 
 
@@ -18,7 +19,7 @@ class Convolution:
 
     def __init__(self, load: Loader, inputs: int, stride: int) -> None:
         weight = load.take("weight", load.width, inputs, 3).transpose(1, 2).flatten(1)
-        self.linear = make_linear(weight, load.take("bias", load.width), load.precision)
+        self.linear = make_linear(weight, load.take("bias", load.width), load.precision, load.row_count)
         self.stride = stride
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -31,6 +32,7 @@ class EncoderLayer:
         self.heads = spec.encoder.heads
         self.norm = load.norm("self_attn_layer_norm")
         self.qkv = load.projections("self_attn", "q", "k", "v")
+        self.attention = make_attention(load.precision)
         self.out = load.projections("self_attn", "out")
         self.feed_forward = FeedForward(load, spec.encoder.hidden_width)
 
@@ -41,8 +43,7 @@ class EncoderLayer:
     def _attend(self, qkv: Tensor, runs: Sequence[tuple[int, int]]) -> Tensor:
         results = []
         for part, (windows, rows) in zip(qkv.split([w * r for w, r in runs]), runs, strict=True):
-            q, k, v = part.view(windows, rows, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-            results.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(part), -1))
+            results.append(self.attention(part.view(windows, rows, 3, self.heads, -1)).reshape(len(part), -1))
         return torch.cat(results) if len(results) > 1 else results[0]
 
 

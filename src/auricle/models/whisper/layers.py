@@ -1,6 +1,6 @@
 """The parts that the encoder and the decoder share, and how they are named in a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from auricle.hardware import Precision
 from auricle.models.weights import Weights
-from auricle.ops.linear import Linear, make_linear
+from auricle.ops.linear import Linear, RowCount, make_linear
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Loader:
     precision: Precision
     width: int
     prefix: str
+    row_count: RowCount
 
     def under(self, name: str) -> "Loader":
-        return Loader(self.weights, self.precision, self.width, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.weights.take(self.prefix + name, *shape)
@@ -43,7 +44,7 @@ class Loader:
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         weight = self.take(f"{name}.weight", outputs, inputs)
-        return make_linear(weight, self.take(f"{name}.bias", outputs), self.precision)
+        return make_linear(weight, self.take(f"{name}.bias", outputs), self.precision, self.row_count)
 
     def projections(self, name: str, *parts: str) -> Linear:
         """Some of an attention's `q`, `k`, `v` and `out` as one layer. Keys have no bias."""
@@ -53,7 +54,7 @@ class Loader:
             torch.zeros(width) if part == "k" else self.take(f"{name}.{part}_proj.bias", width)
             for part in parts
         ]
-        return make_linear(torch.cat(weights), torch.cat(biases), self.precision)
+        return make_linear(torch.cat(weights), torch.cat(biases), self.precision, self.row_count)
 
 
 class FeedForward:

@@ -1,6 +1,7 @@
 """Whisper: an encoder, and a decoder that attends to its rows through the page pool."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from auricle.models.whisper.alignment import align_tokens
 from auricle.models.whisper.encoder import Encoder
 from auricle.models.whisper.layers import FeedForward, Loader
 from auricle.models.whisper.spec import WhisperSpec
-from auricle.ops.linear import make_linear
+from auricle.ops.linear import make_embedding
 from auricle.ops.paged import PageLists, paged_attention, write_kv
 
 
@@ -24,7 +25,7 @@ class DecoderLayer:
         self.own_out = load.projections("self_attn", "out")
         self.cross_norm = load.norm("encoder_attn_layer_norm")
         self.cross_q = load.projections("encoder_attn", "q")
-        self.cross_kv = load.projections("encoder_attn", "k", "v")
+        self.cross_kv = replace(load, row_count="many").projections("encoder_attn", "k", "v")
         self.cross_out = load.projections("encoder_attn", "out")
         self.feed_forward = FeedForward(load, spec.decoder.hidden_width)
 
@@ -45,16 +46,18 @@ class Whisper:
     def __init__(self, spec: WhisperSpec, weights: Weights, precision: Precision) -> None:
         # A checkpoint of the bare model, without a head, has no prefix.
         prefix = "" if "encoder.conv1.weight" in weights else "model."
-        load = Loader(weights, precision, spec.width, prefix + "decoder.")
+        load = Loader(weights, precision, spec.width, prefix + "decoder.", "few")
         # The largest tensor comes first, while there is the most room to convert it.
         shape = (spec.vocab_size, spec.width)
-        self.embedding = self.head = make_linear(load.take("embed_tokens.weight", *shape), None, precision)
+        self.embedding = self.head = make_embedding(
+            load.take("embed_tokens.weight", *shape), precision, "few"
+        )
         if not spec.has_tied_head:
-            self.head = make_linear(weights.take("proj_out.weight", *shape), None, precision)
+            self.head = make_embedding(weights.take("proj_out.weight", *shape), precision, "few")
         self.positions = load.table("embed_positions.weight", spec.context_tokens, spec.width)
         self.layers = [DecoderLayer(load.under(f"layers.{i}"), spec) for i in range(spec.decoder.layers)]
         self.norm = load.norm("layer_norm")
-        self.encoder = Encoder(Loader(weights, precision, spec.width, prefix + "encoder."), spec)
+        self.encoder = Encoder(Loader(weights, precision, spec.width, prefix + "encoder.", "many"), spec)
         self.alignment_heads = spec.alignment_heads
 
     def encode(self, windows: Sequence[Window], samples: Sequence[Tensor]) -> Tensor:
