@@ -64,7 +64,7 @@ class Chat:
         return Reply(choices, self.usage, self.skipped)
 
     async def _answer(self, index: int, job: Job) -> None:
-        """Takes tokens as fast as they come and pays for them, so a slow reader cannot hoard memory unseen."""
+        """Takes tokens as fast as they come and pays for them, so a slow reader hoards nothing unseen."""
         options = self._options
         answer = Answer(index, self._service.prompts.tokenizer, options)
         token_bytes = (

@@ -134,7 +134,7 @@ class Service:
 
 
 async def _in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but on a thread that exit does not wait for: Ctrl-C ends a download at once."""
+    """Like `asyncio.to_thread`, but exit does not wait for the thread: Ctrl-C ends a download at once."""
     result: Future[T] = Future()
 
     def run() -> None:

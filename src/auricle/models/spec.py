@@ -22,7 +22,7 @@ class Window:
     computed_rows: int
     """Rows that it computes, padding included: what it costs of a step's budget."""
     position: int
-    """The prompt position at which it is due. Its rows stand from there on, unless the model cross-attends."""
+    """The prompt position at which it is due. Unless the model cross-attends, its rows stand there."""
     clip_index: int = 0
 
 
