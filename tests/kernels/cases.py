@@ -7,7 +7,8 @@ from itertools import product
 
 import torch
 
-from auricle.ops import paged
+from auricle.ops import conformer, decoder, paged
+from auricle.ops.conformer import Packing
 from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
 from auricle.ops.paged import PageLists, Span
 
@@ -82,3 +83,67 @@ def _paged_attention(make, spans, model):
 @case(paged.paged_attention, spans=("more blocks than splits",))
 def _long_context(make, spans):
     return attention_arguments(make, [(1, 33 * PAGE_TOKENS + 1), (1, 3)], 4, 2, 8), {"causal": True}
+
+
+@case(decoder.add_rms_norm, shape=((1, 3072), *((rows, 40) for rows in AWKWARD_ROWS)))
+def _add_rms_norm(make, shape):
+    return (make.randn(*shape), make.randn(*shape), make.randn(shape[1]), 1e-2), {}
+
+
+@case(decoder.gated_silu, shape=((1, 1536), *((rows, 20) for rows in AWKWARD_ROWS)))
+def _gated_silu(make, shape):
+    return (4 * make.randn(shape[0], 2 * shape[1])).chunk(2, -1), {}
+
+
+@case(decoder.rotate_and_store, sizes=((1, 24, 8, 128, 48), (501, 2, 1, 12, 4), (499, 1, 1, 8, 4)))
+def _rotate_and_store(make, sizes):
+    tokens, heads, kv_heads, dim, pairs = sizes
+    angles = make.randn(tokens, pairs).float()
+    cache = make.randn(2, kv_heads, 8 * PAGE_TOKENS, dim)
+    slots = make.index(torch.randperm(8 * PAGE_TOKENS, generator=make.generator)[:tokens])
+    return (make.randn(tokens, heads + 2 * kv_heads, dim), angles.cos(), angles.sin(), cache, slots), {}
+
+
+def convolution(make, channels):
+    return make.randn(channels, 1, 3, 3) / 3, make.randn(channels)
+
+
+def with_gaps(make, length):
+    return make.index(torch.rand(length, generator=make.generator) > 0.2, torch.bool)
+
+
+@case(conformer.stem, sizes=((1, 80, 72), (7, 10, 5), (499, 3, 5), (500, 4, 5), (501, 1, 5)))
+def _stem(make, sizes):
+    rows, mels, channels = sizes
+    live = with_gaps(make, 8 * rows)
+    features = make.randn(8 * rows, mels) * live[:, None]
+    return (features, live, *convolution(make, channels), *convolution(make, channels)), {}
+
+
+@case(conformer.relu_depthwise, sizes=((1, 20, 72), (499, 3, 5), (500, 2, 5), (501, 1, 5)))
+def _relu_depthwise(make, sizes):
+    rows, bins, channels = sizes
+    live = with_gaps(make, 8 * rows)[::4]
+    return (make.randn(2 * rows, bins, channels), live, *convolution(make, channels)), {}
+
+
+@case(conformer.add_layer_norm, shape=((1, 1024), *((rows, 40) for rows in AWKWARD_ROWS)))
+def _add_layer_norm(make, shape):
+    x, delta, weight, bias = make.randn(*shape) + 1, make.randn(*shape), *make.randn(2, shape[1])
+    return (x, delta, 0.5, weight, bias, 1e-2), {}
+
+
+@case(conformer.window_attention, sizes=((AWKWARD_ROWS, 1, 12), ((3, 65, 64), 2, 64)))
+def _window_attention(make, sizes):
+    lengths, heads, dim = sizes
+    queries, keys, values = make.randn(sum(lengths), 3, heads, dim).unbind(1)
+    bias = 2 * make.randn(heads, 2 * max(lengths) - 1)
+    return (queries, keys, values, bias, Packing.of(lengths, torch.device(make.device))), {}
+
+
+@case(conformer.glu_causal_conv, sizes=((AWKWARD_ROWS, 12, 3), ((2, 1, 7), 72, 5)))
+def _glu_causal_conv(make, sizes):
+    lengths, width, taps = sizes
+    value_bias, gate_bias, bias = make.randn(3, width)
+    x, weight = make.randn(sum(lengths), 2 * width), make.randn(width, taps)
+    return (x, value_bias, gate_bias, weight, bias, Packing.of(lengths, torch.device(make.device))), {}

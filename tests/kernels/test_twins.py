@@ -33,26 +33,20 @@ def test_every_marked_operation_has_a_twin_and_a_case():
         assert list(inspect.signature(twin).parameters) == list(inspect.signature(operation).parameters)
 
 
+def outputs(function, args, kwargs):
+    """The tensors that a call gives, and then the cache that it wrote to."""
+    cache = inspect.signature(function).bind(*args, **kwargs).arguments.get("cache")
+    return [x.cpu() for x in tree_leaves((function(*args, **kwargs), cache)) if x is not None]
+
+
 def compare(device, operation, name, dtype):
-    """Results and arguments, which some operations change, against the reference's in float32 on the CPU."""
-    args, kwargs = CASES[operation][name](Maker(device, dtype))
-    found = operation(*args, **kwargs), args
-
-    args, kwargs = CASES[operation][name](Maker("cpu", dtype))
-    native = operation.__wrapped__(*args, **kwargs)
-    assert [x.dtype for x in tensors(found[0])] == [x.dtype for x in tensors(native)]
-
-    args, kwargs = tree_map_only(torch.Tensor, widened, CASES[operation][name](Maker("cpu", dtype)))
-    expected = operation.__wrapped__(*args, **kwargs), args
-    for ours, theirs in zip(tensors(found), tensors(expected), strict=True):
-        tolerance = TOLERANCES[dtype]
-        torch.testing.assert_close(
-            widened(ours.cpu()), theirs, atol=tolerance, rtol=tolerance, equal_nan=True
-        )
-
-
-def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """The twin has the reference's types, and the values that the reference finds in float32."""
+    make, tolerance = CASES[operation][name], TOLERANCES[dtype]
+    found = outputs(operation, *make(Maker(device, dtype)))
+    narrow = outputs(operation.__wrapped__, *make(Maker("cpu", dtype)))
+    wide = outputs(operation.__wrapped__, *tree_map_only(torch.Tensor, widened, make(Maker("cpu", dtype))))
+    assert [x.dtype for x in found] == [x.dtype for x in narrow]
+    torch.testing.assert_close([*map(widened, found)], wide, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def widened(tensor):

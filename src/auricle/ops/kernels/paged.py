@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from auricle.ops.kernels.softmax import LOG2_E, NO_SCORE, absorb, attention_block, dot_size
+from auricle.ops.kernels.rows import dense_rows, own_block, row_block, row_grid
+from auricle.ops.kernels.softmax import LOG2_E, NO_SCORE, absorb, attention_block, dot_size, start_softmax
 from auricle.ops.layout import PAGE_TOKENS
 from auricle.ops.paged import PageLists
 
@@ -14,34 +15,29 @@ DECODE_PROGRAMS = 2048
 MAX_SPLITS = 32
 
 
-@triton.jit(do_not_specialize=["slots", "num_slots"])
+@triton.jit(do_not_specialize=["slots", "num_slots", "num_rows"])
 def _write_kv(
-    cache, slots, keys, values, num_slots, key_stride, key_head_stride, value_stride, value_head_stride,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    cache, slots, keys, values, key_stride, value_stride, num_slots, num_rows,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.arange(0, BLOCK_HEADS)[:, None].to(tl.int64)
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (heads < KV_HEADS) & (dims < DIM)
-    key = tl.load(keys + token * key_stride + heads * key_head_stride + dims, inside)
-    value = tl.load(values + token * value_stride + heads * value_head_stride + dims, inside)
-    slot = tl.load(slots + token)
+    """A row is one head of one token."""
+    rows, dims, inside = own_block(num_rows, DIM, ROWS, COLUMNS)
+    tokens, heads = rows // KV_HEADS, rows % KV_HEADS
+    key = tl.load(keys + tokens * key_stride + heads * DIM + dims, inside)
+    value = tl.load(values + tokens * value_stride + heads * DIM + dims, inside)
+    slot = tl.load(slots + tokens, rows < num_rows, 0)
     tl.store(cache + (heads * num_slots + slot) * DIM + dims, key, inside)
     tl.store(cache + ((KV_HEADS + heads) * num_slots + slot) * DIM + dims, value, inside)
 
 
 def write_kv(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    _, kv_heads, num_slots, dim = cache.shape
     keys, values = dense_rows(keys), dense_rows(values)
-    _write_kv[(len(slots),)](
-        cache, slots, keys, values, num_slots, *keys.stride()[:2], *values.stride()[:2],
-        kv_heads, dim, triton.next_power_of_2(kv_heads), triton.next_power_of_2(dim),
+    _, kv_heads, num_slots, dim = cache.shape
+    num_rows, block = len(slots) * kv_heads, row_block(dim)
+    _write_kv[row_grid(num_rows, dim, block)](
+        cache, slots.contiguous(), keys, values, keys.stride(0), values.stride(0), num_slots, num_rows,
+        kv_heads, dim, *block,
     )  # fmt: skip
-
-
-def dense_rows(x: Tensor) -> Tensor:
-    """Kernels take strides for every dimension but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 @triton.jit
@@ -58,9 +54,7 @@ def _attend(
     offsets = block[:, None] * DIM + dims[None, :]
     query = query.to(cache.dtype.element_ty)
 
-    weighted = tl.zeros(query.shape, tl.float32)
-    peak = tl.full([query.shape[0]], NO_SCORE, tl.float32)
-    total = tl.zeros([query.shape[0]], tl.float32)
+    weighted, peak, total = start_softmax(query)
     for start in range(first_key, stop_key, BLOCK_KEYS):
         base = (tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE) * DIM
         positions = start + block
@@ -86,7 +80,7 @@ def _attend(
     ]
 )
 def _prefill(
-    out, queries, cache, pages, key_counts, query_starts, query_stride, head_stride, pages_stride, num_slots,
+    out, queries, cache, pages, key_counts, query_starts, query_stride, pages_stride, num_slots,
     sequences, causal,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -113,7 +107,7 @@ def _prefill(
     heads = (tl.program_id(1) * GROUP + pairs % GROUP)[:, None]
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (pairs[:, None] < num_queries * GROUP) & (dims < DIM)
-    query = tl.load(queries + tokens * query_stride + heads * head_stride + dims, inside, 0.0)
+    query = tl.load(queries + tokens * query_stride + heads * DIM + dims, inside, 0.0)
 
     num_keys = tl.load(key_counts + sequence)
     seen_by_first = tl.where(causal != 0, num_keys - num_queries + 1, num_keys)
@@ -127,7 +121,7 @@ def _prefill(
 
 @triton.jit(do_not_specialize=["pages", "key_counts", "pages_stride", "num_slots"])
 def _decode(
-    parts, sums, queries, cache, pages, key_counts, query_stride, head_stride, pages_stride, num_slots,
+    parts, sums, queries, cache, pages, key_counts, query_stride, pages_stride, num_slots,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -137,7 +131,7 @@ def _decode(
     heads = tl.program_id(1) * GROUP + members
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (members[:, None] < GROUP) & (dims < DIM)
-    query = tl.load(queries + sequence * query_stride + heads[:, None] * head_stride + dims, inside, 0.0)
+    query = tl.load(queries + sequence * query_stride + heads[:, None] * DIM + dims, inside, 0.0)
 
     num_keys = tl.load(key_counts + sequence)
     share = (num_keys + splits * BLOCK_KEYS - 1) // (splits * BLOCK_KEYS) * BLOCK_KEYS
@@ -175,7 +169,7 @@ def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal:
     tokens, heads, dim = queries.shape
     _, kv_heads, num_slots, _ = cache.shape
     sequences, group, block = len(tables.num_keys), heads // kv_heads, attention_block(cache)
-    strides = (*queries.stride()[:2], tables.pages.stride(0), num_slots)
+    strides = (queries.stride(0), tables.pages.stride(0), num_slots)
     out = queries.new_empty(queries.shape)
     if tables.max_queries > 1:
         _prefill[(tokens * group // block + sequences, kv_heads)](

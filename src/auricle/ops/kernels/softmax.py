@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from auricle.ops.kernels.rows import power_of_two
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a row which has seen no key yet is rescaled by exp(0) and not by exp(inf - inf).
 NO_SCORE = tl.constexpr(-1e30)
@@ -14,7 +16,7 @@ NO_SCORE = tl.constexpr(-1e30)
 
 def dot_size(size: int) -> int:
     """The smallest side of a block that holds `size` and that a matrix product accepts."""
-    return max(16, triton.next_power_of_2(size))
+    return max(16, power_of_two(size))
 
 
 def attention_block(keys: Tensor) -> int:
@@ -24,10 +26,21 @@ def attention_block(keys: Tensor) -> int:
 
 
 @triton.jit
+def start_softmax(query):
+    """`weighted`, `peak` and `total` for rows that have seen no key."""
+    rows: tl.constexpr = query.shape[0]
+    return (
+        tl.zeros(query.shape, tl.float32),
+        tl.full([rows], NO_SCORE, tl.float32),
+        tl.zeros([rows], tl.float32),
+    )
+
+
+@triton.jit
 def absorb(scores, values, weighted, peak, total):
     """Adds a block of keys to each row's running softmax. Its result is `weighted / total`.
 
-    scores: [rows, keys], float32, -inf where masked. values: [keys, dims]. `peak` is a row's top score so far.
+    scores: [rows, keys], float32, -inf where masked. values: [keys, dims]. peak: [rows], the top score so far.
     """
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     fade = tl.exp2((peak - new_peak) * LOG2_E)
