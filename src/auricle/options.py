@@ -24,7 +24,7 @@ class EngineOptions:
     enforce_eager: bool = False
     """Run decode steps without CUDA graphs."""
     full_window: bool = False
-    """Always give Whisper's encoder 30 s, as the reference does, however short the piece."""
+    """Compute every row of Whisper's 30 s, as the reference does, and not a sample of the silent ones."""
     speech_adapter: str | None = None
     """A folder with a Phi-4 speech adapter, to use in place of the checkpoint's own."""
 

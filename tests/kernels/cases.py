@@ -11,6 +11,7 @@ from auricle.ops import conformer, decoder, paged
 from auricle.ops.conformer import Packing
 from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
 from auricle.ops.paged import PageLists, Span
+from auricle.ops.thinning import Thinning
 
 AWKWARD_ROWS = (1, 499, 500, 501)
 CASES = defaultdict(dict)
@@ -78,6 +79,12 @@ def attention_arguments(make, spans, heads, kv_heads, dim):
 def _paged_attention(make, spans, model):
     sizes = (3, 1, 128) if model == "grouped" else (2, 2, 12)
     return attention_arguments(make, SPANS[spans], *sizes), {"causal": model == "grouped"}
+
+
+@case(paged.paged_attention, thinned=("decode", "prefill"))
+def _thinned(make, thinned):
+    spans = [(1, 200), (3 if thinned == "prefill" else 1, 130), (1, 300)]
+    return attention_arguments(make, spans, 2, 2, 12), {"causal": False, "thinning": Thinning(300, 96)}
 
 
 @case(paged.paged_attention, spans=("more blocks than splits",))

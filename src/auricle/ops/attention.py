@@ -8,9 +8,10 @@ from torch import Tensor
 
 from auricle.hardware import Precision
 from auricle.ops import onednn
+from auricle.ops.thinning import Thinning
 
-Attention = Callable[[Tensor], Tensor]
-"""From queries, keys and values as [windows, rows, 3, heads, head_dim] to [windows, rows, heads, head_dim]."""
+Attention = Callable[[Tensor, Thinning], Tensor]
+"""From queries, keys and values, [windows, rows, 3, heads, head_dim], to [windows, rows, heads, head_dim]."""
 
 
 def make_attention(precision: Precision) -> Attention:
@@ -18,20 +19,31 @@ def make_attention(precision: Precision) -> Attention:
     return _by_head if may_round and not precision.is_cuda and onednn.has_bfloat16_unit() else _fused
 
 
-def _fused(qkv: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2)
+def key_bias(like: Tensor, num_keys: int, thinning: Thinning | None) -> Tensor | None:
+    """[1, num_keys], to be added to scores. None where every key stands for itself alone."""
+    if thinning is None or num_keys == thinning.full_keys:
+        return None
+    bias = like.new_zeros(1, num_keys)
+    bias[:, -thinning.thinned_keys :] = thinning.log_weight(num_keys)
+    return bias
 
 
-def _by_head(qkv: Tensor) -> Tensor:
+def _fused(qkv: Tensor, thinning: Thinning) -> Tensor:
+    bias = key_bias(qkv, qkv.shape[1], thinning)
+    return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), bias).transpose(1, 2)
+
+
+def _by_head(qkv: Tensor, thinning: Thinning) -> Tensor:
     """The fused CPU kernel leaves AVX-512's bfloat16 instructions idle; plain products are twice as fast."""
-    queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
     result = qkv.new_empty(qkv[:, :, 0].shape)
-    for q, k, v, out in zip(queries, keys, values, result.transpose(1, 2), strict=True):
-        q = (q * q.shape[-1] ** -0.5).to(torch.bfloat16, memory_format=torch.contiguous_format)
+    log_weight = thinning.log_weight(qkv.shape[1])
+    for (q, k, v), out in zip(qkv.permute(0, 2, 3, 1, 4), result.transpose(1, 2), strict=True):
         # What all keys share cancels in the softmax, and would use up the scores' few digits.
-        k = (k - k.mean(1, keepdim=True)).to(torch.bfloat16, memory_format=torch.contiguous_format)
-        v = v.to(torch.bfloat16, memory_format=torch.contiguous_format)
+        parts = (q * q.shape[-1] ** -0.5, k - k.mean(1, keepdim=True), v)
+        q, k, v = (part.to(torch.bfloat16, memory_format=torch.contiguous_format) for part in parts)
         for head in range(0, len(q), 2):
             pair = slice(head, head + 2)
-            out[pair] = (q[pair] @ k[pair].mT).softmax(-1) @ v[pair]
+            scores = q[pair] @ k[pair].mT
+            scores[..., -thinning.thinned_keys :].add_(log_weight)
+            out[pair] = torch.softmax(scores, -1, out=scores) @ v[pair]
     return result

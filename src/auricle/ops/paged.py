@@ -8,15 +8,17 @@ CPU attends to in place. Slots that nobody has written may hold anything, NaN in
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from auricle.ops.attention import key_bias
 from auricle.ops.dispatch import has_kernel
 from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
 from auricle.ops.precision import TILE_KEYS
+from auricle.ops.thinning import Thinning
 
 # The kernel behind `scaled_dot_product_attention`, which also gives what merging tiles needs.
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
@@ -95,7 +97,9 @@ def write_kv(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None
 
 
 @has_kernel
-def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal: bool) -> Tensor:
+def paged_attention(
+    queries: Tensor, cache: Tensor, lists: PageLists, *, causal: bool, thinning: Thinning | None = None
+) -> Tensor:
     """queries and result: [tokens, heads, head_dim], scaled here by head_dim ** -0.5.
 
     With `causal`, a span's queries are its last keys. Each span is computed alone, so its result depends
@@ -107,45 +111,50 @@ def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal:
     for index, span in enumerate(lists.spans):
         own = queries[start : start + span.num_queries]
         if is_narrow and span.num_queries == 1 and span.num_keys <= TILE_KEYS:
-            results.append(_attend_narrow(own, cache, lists, index))
+            results.append(_attend_narrow(own, cache, lists, index, thinning))
         else:
-            results.append(_attend_in_tiles(own, cache, span, causal))
+            results.append(_attend_in_tiles(own, cache, span, causal, thinning))
         start += span.num_queries
     return (torch.cat(results) if len(results) > 1 else results[0]).to(queries.dtype).contiguous()
 
 
-def _attend_narrow(query: Tensor, cache: Tensor, lists: PageLists, index: int) -> Tensor:
+def _attend_narrow(
+    query: Tensor, cache: Tensor, lists: PageLists, index: int, thinning: Thinning | None
+) -> Tensor:
     """One query to a float16 cache, which is read once and never widened: such a step waits for memory."""
     _, heads, num_slots, head_dim = cache.shape
     scaled = (query * head_dim**-0.5).half().view(heads, 1, head_dim)
-    weights = (cache[0, :, lists.key_slots[index]] * scaled).sum(-1).softmax(-1).view(-1)
+    scores = (cache[0, :, lists.key_slots[index]] * scaled).sum(-1)
+    if thinning:
+        scores[:, -thinning.thinned_keys :].add_(thinning.log_weight(scores.shape[1]))
+    weights = scores.softmax(-1).view(-1)
     rows, starts = lists.head_rows(index, heads, num_slots)
     sums = torch.embedding_bag(cache[1].view(-1, head_dim), rows, starts, per_sample_weights=weights)
     return sums[0][None]
 
 
-def _attend_in_tiles(queries: Tensor, cache: Tensor, span: Span, causal: bool) -> Tensor:
+def _attend_in_tiles(
+    queries: Tensor, cache: Tensor, span: Span, causal: bool, thinning: Thinning | None
+) -> Tensor:
     """Fused attention over a tile of keys at a time, merged by each tile's share of the softmax."""
     # [kv_heads, heads of a group, queries, head_dim]: a group's heads share their keys without a copy.
     grouped = queries.float().unflatten(1, (cache.shape[1], -1)).permute(1, 2, 0, 3).contiguous()
-    is_masked = causal and span.num_queries > 1
-    seen = span.num_keys - span.num_queries if is_masked else span.num_keys
-    tiles = [(start, min(start + TILE_KEYS, seen)) for start in range(0, seen, TILE_KEYS)]
-    tiles += [(seen, span.num_keys)] if is_masked else []
-    parts = (
-        _attend_tile(grouped, cache[:, :, None, _slots(span.pages, *tile, cache.device)], tile[0] == seen)
-        for tile in tiles
-    )
+    bias = key_bias(grouped, span.num_keys, thinning)
+    seen_by_all = span.num_keys - span.num_queries if causal and span.num_queries > 1 else span.num_keys
+
+    def attend(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The result, and the log of each query's softmax sum."""
+        tile = cache[:, :, None, _slots(span.pages, start, stop, cache.device)].float()
+        mask = None if bias is None else bias[:, start:stop]
+        if start == seen_by_all:
+            return _flash(grouped, *tile.expand(2, *grouped.shape), is_causal=True, attn_mask=mask)
+        part, log_sum = _flash(grouped.flatten(1, 2)[:, None], *tile, attn_mask=mask)
+        return part.reshape(grouped.shape), log_sum.reshape(grouped.shape[:-1])
+
+    edges = sorted({*range(0, seen_by_all, TILE_KEYS), seen_by_all, span.num_keys})
+    parts = starmap(attend, pairwise(edges))
     result, log_total = next(parts)
     for part, log_sum in parts:
         result.lerp_(part, (log_sum - log_total).sigmoid_()[..., None])
         log_total = torch.logaddexp(log_total, log_sum)
     return result.permute(2, 0, 1, 3).flatten(1, 2)
-
-
-def _attend_tile(grouped: Tensor, tile: Tensor, is_diagonal: bool) -> tuple[Tensor, Tensor]:
-    """The result, and the log of each query's softmax sum. On the diagonal, keys are the queries' own."""
-    if is_diagonal:
-        return _flash(grouped, *tile.float().expand(2, *grouped.shape), is_causal=True)
-    result, log_sum = _flash(grouped.flatten(1, 2)[:, None], *tile.float())
-    return result.reshape(grouped.shape), log_sum.reshape(grouped.shape[:-1])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from auricle.models.whisper.features import LogMel
 from auricle.models.whisper.layers import FeedForward, Loader
-from auricle.models.whisper.spec import WhisperSpec
+from auricle.models.whisper.spec import LAST_ROWS, THINNED_ROWS, WhisperSpec
 from auricle.ops.attention import make_attention
 from auricle.ops.linear import make_linear
 
@@ -30,6 +30,7 @@ class Convolution:
 class EncoderLayer:
     def __init__(self, load: Loader, spec: WhisperSpec) -> None:
         self.heads = spec.encoder.heads
+        self.thinning = spec.thinning
         self.norm = load.norm("self_attn_layer_norm")
         self.qkv = load.projections("self_attn", "q", "k", "v")
         self.attention = make_attention(load.precision)
@@ -43,7 +44,8 @@ class EncoderLayer:
     def _attend(self, qkv: Tensor, runs: Sequence[tuple[int, int]]) -> Tensor:
         results = []
         for part, (windows, rows) in zip(qkv.split([w * r for w, r in runs]), runs, strict=True):
-            results.append(self.attention(part.view(windows, rows, 3, self.heads, -1)).reshape(len(part), -1))
+            heard = self.attention(part.view(windows, rows, 3, self.heads, -1), self.thinning)
+            results.append(heard.reshape(len(part), -1))
         return torch.cat(results) if len(results) > 1 else results[0]
 
 
@@ -57,7 +59,7 @@ class Encoder:
         self.norm = load.norm("layer_norm")
 
     def __call__(self, samples: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-        """Each clip is padded with silence to its length in rows. Gives [all rows, width]."""
+        """`lengths` are in rows, as `WhisperSpec.window` gives them. Gives [all rows, width]."""
         x = torch.cat([self._embed(clip, rows) for clip, rows in zip(samples, lengths, strict=True)])
         runs = [(len(list(run)), rows) for rows, run in groupby(lengths)]
         for layer in self.layers:
@@ -65,5 +67,19 @@ class Encoder:
         return self.norm(x)
 
     def _embed(self, samples: Tensor, rows: int) -> Tensor:
-        mel = self.log_mel(samples, 2 * rows).to(self.positions.dtype)
-        return self.second(self.first(mel)).add_(self.positions[:rows])
+        if rows == len(self.positions):
+            return self._stem(samples, rows).add_(self.positions)
+        x = self._stem(samples, rows - THINNED_ROWS)
+        # The stem gives the same for every row of silence but the last, which sees the window's edge.
+        x = torch.cat((x, x[-2].expand(THINNED_ROWS, -1)))
+        return x.add_(self.positions[self._kept_positions(rows)])
+
+    def _stem(self, samples: Tensor, rows: int) -> Tensor:
+        return self.second(self.first(self.log_mel(samples, 2 * rows).to(self.positions.dtype)))
+
+    def _kept_positions(self, rows: int) -> Tensor:
+        """Where a short window's rows stand in the full one. The thinned rows come last, for `Thinning`."""
+        start, stop = rows - THINNED_ROWS - LAST_ROWS, len(self.positions) - LAST_ROWS
+        thinned = start + torch.arange(1, 2 * THINNED_ROWS, 2) * (stop - start) // (2 * THINNED_ROWS)
+        kept = torch.cat((torch.arange(start), stop + torch.arange(LAST_ROWS), thinned))
+        return kept.to(self.positions.device, non_blocking=True)

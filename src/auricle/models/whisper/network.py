@@ -20,6 +20,7 @@ from auricle.ops.paged import PageLists, paged_attention, write_kv
 class DecoderLayer:
     def __init__(self, load: Loader, spec: WhisperSpec) -> None:
         self.head_shape = (spec.decoder.heads, spec.geometry.head_dim)
+        self.thinning = spec.thinning
         self.own_norm = load.norm("self_attn_layer_norm")
         self.own_qkv = load.projections("self_attn", "q", "k", "v")
         self.own_out = load.projections("self_attn", "out")
@@ -38,8 +39,8 @@ class DecoderLayer:
         write_kv(cache, batch.slots, k, v)
         x = self.own_out(paged_attention(q, cache, batch.own, causal=True).flatten(1)).add_(x)
         q = self.cross_q(self.cross_norm(x)).view(-1, *self.head_shape)
-        x = self.cross_out(paged_attention(q, cache, cross, causal=False).flatten(1)).add_(x)
-        return self.feed_forward(x), q
+        heard = paged_attention(q, cache, cross, causal=False, thinning=self.thinning)
+        return self.feed_forward(self.cross_out(heard.flatten(1)).add_(x)), q
 
 
 class Whisper:

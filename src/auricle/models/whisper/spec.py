@@ -8,6 +8,7 @@ from auricle.errors import SetupError
 from auricle.hardware import Precision
 from auricle.models.checkpoint import Checkpoint
 from auricle.models.spec import Geometry, Window
+from auricle.ops.thinning import Thinning
 from auricle.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -19,10 +20,13 @@ HOP_SAMPLES = 160
 ROW_SAMPLES = 2 * HOP_SAMPLES
 ROW_S = ROW_SAMPLES / SAMPLE_RATE
 
-# A short window is the clip and a margin of silence, in whole seconds. Below the floor, decoding runs away.
-_SECOND_ROWS = 50
-_MARGIN_ROWS = 2 * _SECOND_ROWS
-_FLOOR_ROWS = 15 * _SECOND_ROWS
+# Whisper needs the silence that fills its 30 s, but neighbouring rows of it are nearly alike. A short window
+# is the clip and a margin, the last rows, and an even sample of those between, weighted to stand for all.
+LAST_ROWS = 4
+THINNED_ROWS = 96
+_MARGIN_ROWS = 25
+# Kernels are compiled for each length, so there are few lengths.
+_STEP_ROWS = 50
 
 _ENGLISH_VOCAB_SIZE = 51_864
 _FIXED_FIELDS = {"activation_function": "gelu", "scale_embedding": False}
@@ -100,12 +104,16 @@ class WhisperSpec:
     def int8_by_default(self) -> bool:
         return True
 
+    @property
+    def thinning(self) -> Thinning:
+        return Thinning(self.window_rows, THINNED_ROWS)
+
     def window(self, num_samples: int, *, full: bool = False) -> Window:
         """The encoder's run over a clip that fits one window. Its length follows from the clip alone."""
         rows = self.window_rows
         if self.shortens_window and not full:
-            seconds = -(-num_samples // SAMPLE_RATE)
-            rows = min(rows, max(_FLOOR_ROWS, seconds * _SECOND_ROWS + _MARGIN_ROWS))
+            dense_rows = -(-(num_samples // ROW_SAMPLES + _MARGIN_ROWS) // _STEP_ROWS) * _STEP_ROWS
+            rows = min(rows, dense_rows + LAST_ROWS + THINNED_ROWS)
         return Window(0, num_samples, rows, rows, position=0)
 
     def weight_bytes(self, precision: Precision) -> int:

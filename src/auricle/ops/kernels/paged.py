@@ -9,6 +9,7 @@ from auricle.ops.kernels.rows import dense_rows, own_block, row_block, row_grid
 from auricle.ops.kernels.softmax import LOG2_E, NO_SCORE, absorb, attention_block, dot_size, start_softmax
 from auricle.ops.layout import PAGE_TOKENS
 from auricle.ops.paged import PageLists
+from auricle.ops.thinning import Thinning
 
 # A decode step splits each context until there are about this many programs, which fill the largest card.
 DECODE_PROGRAMS = 2048
@@ -42,8 +43,9 @@ def write_kv(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None
 
 @triton.jit
 def _attend(
-    query, visible, first_key, stop_key, cache, pages, num_slots,
+    query, visible, first_key, stop_key, num_keys, cache, pages, num_slots,
     DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    FULL_KEYS: tl.constexpr, THINNED_KEYS: tl.constexpr,
 ):  # fmt: skip
     """The running softmax of `query` over one sequence's keys, of which each row sees the first `visible`."""
     kv_head = tl.program_id(1).to(tl.int64)
@@ -63,6 +65,9 @@ def _attend(
         key = tl.load(keys + base + offsets, written, 0.0)
         value = tl.load(values + base + offsets, written, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * DIM**-0.5
+        if THINNED_KEYS > 0:
+            log_weight = tl.log(1 + (FULL_KEYS - num_keys).to(tl.float32) / THINNED_KEYS)
+            scores += tl.where(positions >= num_keys - THINNED_KEYS, log_weight, 0.0)[None, :]
         scores = tl.where(positions[None, :] < visible[:, None], scores, float("-inf"))
         weighted, peak, total = absorb(scores, value, weighted, peak, total)
     return weighted, peak, total
@@ -83,6 +88,7 @@ def _prefill(
     out, queries, cache, pages, key_counts, query_starts, query_stride, pages_stride, num_slots,
     sequences, causal,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    FULL_KEYS: tl.constexpr, THINNED_KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one sequence's (token, head) pairs that share a key head.
 
@@ -114,7 +120,10 @@ def _prefill(
     visible = tl.minimum(seen_by_first + pairs // GROUP, num_keys)
     stop_key = tl.minimum(seen_by_first + (first_pair + BLOCK - 1) // GROUP, num_keys)
     own_pages = pages + sequence * pages_stride
-    weighted, _, total = _attend(query, visible, 0, stop_key, cache, own_pages, num_slots, DIM, PAGE, BLOCK)
+    weighted, _, total = _attend(
+        query, visible, 0, stop_key, num_keys, cache, own_pages, num_slots,
+        DIM, PAGE, BLOCK, FULL_KEYS, THINNED_KEYS,
+    )  # fmt: skip
     places = (tokens * tl.num_programs(1) * GROUP + heads) * DIM + dims
     tl.store(out + places, weighted / total[:, None], inside)
 
@@ -123,7 +132,7 @@ def _prefill(
 def _decode(
     parts, sums, queries, cache, pages, key_counts, query_stride, pages_stride, num_slots,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, FULL_KEYS: tl.constexpr, THINNED_KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes the heads that share a key head, over an equal share of one sequence's keys."""
     sequence, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
@@ -139,8 +148,9 @@ def _decode(
     visible = tl.zeros([BLOCK_GROUP], tl.int32) + stop_key
     own_pages = pages + sequence * pages_stride
     weighted, peak, total = _attend(
-        query, visible, split * share, stop_key, cache, own_pages, num_slots, DIM, PAGE, BLOCK_KEYS
-    )
+        query, visible, split * share, stop_key, num_keys, cache, own_pages, num_slots,
+        DIM, PAGE, BLOCK_KEYS, FULL_KEYS, THINNED_KEYS,
+    )  # fmt: skip
     places = (sequence * tl.num_programs(1) * GROUP + heads) * splits + split
     tl.store(parts + places[:, None] * DIM + dims, weighted, inside)
     tl.store(sums + 2 * places, peak, members < GROUP)
@@ -164,17 +174,20 @@ def _merge(out, parts, sums, splits, DIM: tl.constexpr, BLOCK_SPLITS: tl.constex
     tl.store(out + head * DIM + dims, result, dims < DIM)
 
 
-def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal: bool) -> Tensor:
+def paged_attention(
+    queries: Tensor, cache: Tensor, lists: PageLists, *, causal: bool, thinning: Thinning | None = None
+) -> Tensor:
     queries, tables = dense_rows(queries), lists.tables
     tokens, heads, dim = queries.shape
     _, kv_heads, num_slots, _ = cache.shape
     sequences, group, block = len(tables.num_keys), heads // kv_heads, attention_block(cache)
     strides = (queries.stride(0), tables.pages.stride(0), num_slots)
+    thinned = (thinning.full_keys, thinning.thinned_keys) if thinning else (0, 0)
     out = queries.new_empty(queries.shape)
     if tables.max_queries > 1:
         _prefill[(tokens * group // block + sequences, kv_heads)](
             out, queries, cache, tables.pages, tables.num_keys, tables.query_starts, *strides, sequences,
-            int(causal), group, dim, PAGE_TOKENS, block, dot_size(dim), num_stages=2,
+            int(causal), group, dim, PAGE_TOKENS, block, dot_size(dim), *thinned, num_stages=2,
         )  # fmt: skip
         return out
 
@@ -184,7 +197,7 @@ def paged_attention(queries: Tensor, cache: Tensor, lists: PageLists, *, causal:
     sums = parts.new_empty((tokens, heads, splits, 2))
     _decode[(sequences, kv_heads, splits)](
         parts, sums, queries, cache, tables.pages, tables.num_keys, *strides,
-        group, dim, PAGE_TOKENS, block, dot_size(group), dot_size(dim), num_stages=2,
+        group, dim, PAGE_TOKENS, block, dot_size(group), dot_size(dim), *thinned, num_stages=2,
     )  # fmt: skip
     _merge[(tokens * heads,)](out, parts, sums, splits, dim, MAX_SPLITS, dot_size(dim))
     return out
