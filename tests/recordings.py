@@ -22,7 +22,7 @@ def add_track(container, codec, rate, layout):
     stream = container.add_stream(codec, rate=rate, layout=layout)
     stream.options = {"strict": "experimental"}
     if not codec.startswith("pcm_"):
-        stream.bit_rate = {"libopencore_amrnb": 12_200, "ac3": 192_000, "eac3": 192_000}.get(codec, 64_000)
+        stream.bit_rate = 192_000 if codec.endswith("ac3") else 64_000
     return stream
 
 
@@ -35,7 +35,9 @@ def write_track(container, stream, samples, start_s=0.0):
         frame.rate, frame.time_base = stream.rate, Fraction(1, stream.rate)
         frame.pts = start + round(start_s * stream.rate)
         container.mux(stream.encode(frame))
-    container.mux(stream.encode(None))
+    # FFmpeg's Vorbis encoder never finishes draining when it has had no samples.
+    if samples.size:
+        container.mux(stream.encode(None))
 
 
 def encode(samples, container="wav", codec="pcm_s16le", rate=16_000, *, layout=None, piped=False, **options):

@@ -67,12 +67,11 @@ def _tame(values: NDArray) -> NDArray:
 
 def mix_weights(windows: Samples) -> Samples:
     """[windows, channels, samples] to [windows, channels]: the mean, unless that would lose the sound."""
-    num_windows, num_channels, num_samples = windows.shape
-    sums = windows.sum(axis=2)
-    covariance = windows @ windows.transpose(0, 2, 1) - sums[:, :, None] * sums[:, None, :] / num_samples
-    power = covariance.diagonal(axis1=1, axis2=2).clip(min=0)
+    num_windows, num_channels, _ = windows.shape
+    centred = windows - windows.mean(axis=2, keepdims=True)
+    power = np.einsum("wcs,wcs->wc", centred, centred)
     peak = power.max(axis=1, keepdims=True)
-    with_loudest = covariance[np.arange(num_windows), power.argmax(axis=1)]
+    with_loudest = np.einsum("wcs,ws->wc", centred, centred[np.arange(num_windows), power.argmax(axis=1)])
     audible = power >= peak / 100
     opposite = audible & (with_loudest < OPPOSITE_CORRELATION * np.sqrt(power * peak))
     # The first channel keeps its polarity, whichever is the loudest from one window to the next.
@@ -102,9 +101,9 @@ class Mixer:
             [weights[:1] if self._last_weights is None else self._last_weights, weights[:-1]]
         )
         self._last_weights = weights[-1:]
-        mixed = weights[:, None] @ windows
+        mixed = np.einsum("wc,wcs->ws", weights, windows)
         fade = len(self._fade)
-        mixed[..., :fade] += (before - weights)[:, None] @ windows[..., :fade] * self._fade
+        mixed[:, :fade] += np.einsum("wc,wcs->ws", before - weights, windows[..., :fade]) * self._fade
         return mixed.reshape(-1)[:num_samples]
 
 

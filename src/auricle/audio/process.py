@@ -7,20 +7,35 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from auricle.audio.spool import Samples
-from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, Skipped, Status
+from auricle.audio.spool import SAMPLE_BYTES, Samples
+from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, TOO_MUCH_MEMORY, Skipped, Status
 from auricle.errors import BadAudio
+from auricle.sizes import MiB
 
 # -P: a file in the user's working directory must not shadow a module.
 COMMAND = (sys.executable, "-P", "-m", "auricle.audio.worker")
-ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc then reuses the memory of replies, and gives that of a large index back to the system.
+    "MALLOC_MMAP_THRESHOLD_": str(4 * MiB),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * MiB),
+}
+# A process past either of these opens no more recordings, so each one that is opened has room for its index.
+FULL_BYTES = 112 * MiB
+FULL_RECORDINGS = 128
 STALL_S = 20.0
 WATCH_S = 0.1
 MAX_STATUS_BYTES = 2**16
+
+
+class Reply(NamedTuple):
+    status: Status
+    samples: Samples
 
 
 class DecoderProcess:
@@ -45,6 +60,13 @@ class DecoderProcess:
         return self._child.poll() is None
 
     @property
+    def load(self) -> float:
+        """From 0, with no recording open, to 1 and beyond, when it is full."""
+        if not self.recordings:
+            return 0
+        return max(self.resident_bytes / FULL_BYTES, len(self.recordings) / FULL_RECORDINGS)
+
+    @property
     def resident_bytes(self) -> int:
         try:
             return self._usage.memory_info().rss
@@ -52,9 +74,12 @@ class DecoderProcess:
             return 0
 
     def send(self, request: bytes, fds: Sequence[int]) -> None:
-        socket.send_fds(self._socket, [request], fds) if fds else self._socket.send(request)
+        if fds:
+            socket.send_fds(self._socket, [request], fds)
+        else:
+            self._socket.send(request)
 
-    async def receive(self) -> tuple[Status, Samples]:
+    async def receive(self) -> Reply:
         """Raises ConnectionError if the process had died before it read the request, else BadAudio."""
         reading = asyncio.ensure_future(self._read_reply())
         try:
@@ -64,20 +89,20 @@ class DecoderProcess:
                     return reading.result()
                 # macOS has no limit that the kernel enforces.
                 if self.resident_bytes > DECODER_BYTES:
-                    raise BadAudio("Decoding the file takes more memory than a decoder is allowed.", "file")
+                    raise BadAudio(TOO_MUCH_MEMORY, "file")
             raise BadAudio("The audio decoder stopped making progress on the file.", "file")
         finally:
             if reading.cancel():
                 await asyncio.wait([reading])
 
-    async def _read_reply(self) -> tuple[Status, Samples]:
+    async def _read_reply(self) -> Reply:
         try:
             status_bytes, num_samples = REPLY_SIZES.unpack(await self._read(REPLY_SIZES.size))
             if status_bytes > MAX_STATUS_BYTES or num_samples > REPLY_SAMPLES:
                 raise ValueError("The reply is too large.")
             fields = json.loads(await self._read(status_bytes))
             status = Status(**fields | {"skipped": [Skipped(**stretch) for stretch in fields["skipped"]]})
-            return status, np.frombuffer(await self._read(4 * num_samples), np.float32)
+            return Reply(status, np.frombuffer(await self._read(SAMPLE_BYTES * num_samples), np.float32))
         except (EOFError, ValueError) as error:
             raise BadAudio("The audio decoder crashed on the file.", "file") from error
 

@@ -15,8 +15,10 @@ DECODER_BYTES = 320 * MiB
 REPLY_SAMPLES = 2**19
 """The most samples in one reply: 33 s, so that a short clip takes one round trip."""
 
+TOO_MUCH_MEMORY = "Decoding the file takes more memory than a decoder is allowed."
+
 REQUEST = struct.Struct("=BQd8s")
-"""The verb, the recording's number and, to open one, its longest allowed seconds and its headerless format."""
+"""The verb, the recording's number and, to open one, its limit in seconds and its headerless format."""
 
 REPLY_SIZES = struct.Struct("=II")
 """The bytes of JSON (a `Status`) and the number of float32 samples that follow."""

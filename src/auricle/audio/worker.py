@@ -12,45 +12,56 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict
 
 import av
-import av.logging
+import psutil
 
+from auricle.audio.container import Complaints
 from auricle.audio.mono import MAX_BLOCK_SAMPLES
 from auricle.audio.recording import decode
+from auricle.audio.span import Span
 from auricle.audio.spool import Samples
-from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, REQUEST, Status, Verb
+from auricle.audio.wire import (
+    DECODER_BYTES,
+    REPLY_SAMPLES,
+    REPLY_SIZES,
+    REQUEST,
+    TOO_MUCH_MEMORY,
+    Status,
+    Verb,
+)
 from auricle.errors import BadAudio
 from auricle.sizes import MiB
 
 TURN_S = 0.2
 LIFELINE_FD = 0
-# The data limit does not count mapped code, and does count buffers that start-up reserves and never touches.
-# The second is the larger, which this margin makes sure of.
-DATA_LIMIT_BYTES = DECODER_BYTES - 16 * MiB
+# The data limit leaves out code, more of which becomes resident with each codec that is used.
+CODE_BYTES = 24 * MiB
 
 
 class Recording:
-    def __init__(self, fd: int, max_s: float, headerless: str) -> None:
+    def __init__(self, fd: int, max_s: float, headerless: str, complaints: Complaints) -> None:
         self._fd = fd
         self.status = Status()
-        self._blocks = decode(fd, max_s, headerless, self.status)
+        self._blocks = decode(Span(fd, 0, os.fstat(fd).st_size), max_s, headerless, complaints, self.status)
 
     def take_turn(self) -> list[Samples]:
         """Decodes until a reply is full or the turn is over."""
         blocks, num_samples, deadline = [], 0, time.monotonic() + TURN_S
         try:
             for block in self._blocks:
-                blocks.append(block)
+                if len(block):
+                    blocks.append(block)
                 num_samples += len(block)
                 if num_samples > REPLY_SAMPLES - MAX_BLOCK_SAMPLES or time.monotonic() > deadline:
                     return blocks
         except BadAudio as error:
             self.status.error = str(error)
         except MemoryError:
-            self.status.error = "Decoding the file takes more memory than a decoder is allowed."
-        except (av.FFmpegError, ValueError, OSError):
+            self.status.error = TOO_MUCH_MEMORY
+        except (av.FFmpegError, ValueError, ArithmeticError, OSError):
             self.status.error = "The file is too damaged to decode."
         self.status.done = True
         return blocks
@@ -62,13 +73,14 @@ class Recording:
 
 def serve(connection: socket.socket) -> None:
     recordings: dict[int, Recording] = {}
+    complaints = Complaints()
     while True:
         request, fds, _, _ = socket.recv_fds(connection, REQUEST.size, 1)
         if not request:
             return
         verb, number, max_s, headerless = REQUEST.unpack(request)
         if verb == Verb.OPEN:
-            recordings[number] = Recording(fds[0], max_s, headerless.rstrip(b"\0").decode())
+            recordings[number] = Recording(fds[0], max_s, headerless.rstrip(b"\0").decode(), complaints)
         status = recordings[number].status
         if verb == Verb.DROP:
             status.done = True
@@ -94,16 +106,23 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def limit_memory() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        usage = psutil.Process().memory_info()
+        limit_bytes = usage.data + DECODER_BYTES - usage.rss - CODE_BYTES
+        # An operator's own limit may be lower.
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_DATA, (limit_bytes, limit_bytes))
+
+
 def main() -> None:
     connection = socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)
     die_with_parent()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT_BYTES, DATA_LIMIT_BYTES))
-    # Errors are counted at any level, and at this one they are not printed.
-    av.logging.set_level(av.logging.PANIC)
-    serve(connection)
+    limit_memory()
+    with suppress(ConnectionError):
+        serve(connection)
 
 
 if __name__ == "__main__":
