@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,35 +67,21 @@ class Server:
         }
 
     def processes(self) -> list[psutil.Process]:
-        """The server's own first, then all its descendants."""
-        with suppress(psutil.NoSuchProcess):
-            front = psutil.Process(self.process.pid)
-            return [front, *front.children(recursive=True)]
-        return []
+        return process_tree(self.process.pid)
 
-    def resident_bytes(self) -> int:
-        total = 0
+    def engine(self) -> psutil.Process | None:
+        """None between one engine's end and the next one's start."""
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total
+                if "auricle.engine.worker" in process.cmdline():
+                    return process
+        return None
 
-    @contextmanager
-    def watch_memory(self) -> Iterator[Peak]:
-        """Samples the summed resident memory for as long as the block runs."""
-        peak, done = Peak(self.resident_bytes()), threading.Event()
+    def resident_bytes(self) -> int:
+        return resident_bytes(self.process.pid)
 
-        def sample() -> None:
-            while not done.wait(POLL_S):
-                peak.resident_bytes = max(peak.resident_bytes, self.resident_bytes())
-
-        sampler = threading.Thread(target=sample)
-        sampler.start()
-        try:
-            yield peak
-        finally:
-            done.set()
-            sampler.join()
+    def watch_memory(self) -> AbstractContextManager[Peak]:
+        return watch_memory(self.process.pid)
 
     def stop(self) -> None:
         processes = self.processes() if self.process.poll() is None else []
@@ -106,6 +92,40 @@ class Server:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """The process itself first, then all its descendants."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    return []
+
+
+def resident_bytes(pid: int) -> int:
+    total = 0
+    for process in process_tree(pid):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
+
+
+@contextmanager
+def watch_memory(pid: int) -> Iterator[Peak]:
+    """Samples the summed resident memory of a process's tree for as long as the block runs."""
+    peak, done = Peak(resident_bytes(pid)), threading.Event()
+
+    def sample() -> None:
+        while not done.wait(POLL_S):
+            peak.resident_bytes = max(peak.resident_bytes, resident_bytes(pid))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        sampler.join()
 
 
 def free_port() -> int:

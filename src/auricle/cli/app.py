@@ -10,6 +10,8 @@ from auricle import __version__
 from auricle.cli.ask import ask
 from auricle.cli.audit import audit
 from auricle.cli.bench_accuracy import accuracy
+from auricle.cli.bench_cpu import cpu
+from auricle.cli.bench_soak import soak
 from auricle.cli.plan import plan
 from auricle.cli.serve import serve
 from auricle.cli.vllm_flags import VllmCommand
@@ -25,6 +27,8 @@ app.command(cls=VllmCommand)(serve)
 app.command()(plan)
 app.command()(audit)
 bench.command()(accuracy)
+bench.command()(cpu)
+bench.command()(soak)
 app.add_typer(bench, name="bench")
 
 

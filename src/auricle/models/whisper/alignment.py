@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 # The first token also gets the silence before it, but a smaller share of that than of its own sound.
-_ONSET_SHARE = 0.9
+_ONSET_SHARE = 0.83
 # Few tokens last longer. The last is often a full stop, which listens to all the silence that follows.
 _EDGE_TOKEN_ROWS = 30
 
