@@ -13,6 +13,7 @@ _HOMES = {
     "Word": "auricle.api.transcript",
     "Limits": "auricle.options",
     "accelerate": "auricle.integrations.accelerate",
+    "attention_maps": "auricle.integrations.attention",
     "AuricleError": "auricle.errors",
     "InvalidRequest": "auricle.errors",
     "BadAudio": "auricle.errors",

@@ -1,9 +1,11 @@
-"""The published sizes of Phi-4-multimodal-instruct's speech path, so that benchmarks need no download."""
+"""The sizes of Phi-4-multimodal-instruct and Whisper large-v3-turbo, so that benchmarks need no download."""
 
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from auricle.models.checkpoint import Checkpoint
 from auricle.models.phi4.spec import Phi4Spec
@@ -56,6 +58,39 @@ PHI4_CONFIG: dict[str, Any] = {
         },
     },
 }
+
+WHISPER_CONFIG: dict[str, Any] = {
+    "model_type": "whisper",
+    "vocab_size": 51866,
+    "d_model": 1280,
+    "encoder_layers": 32,
+    "encoder_attention_heads": 20,
+    "encoder_ffn_dim": 5120,
+    "decoder_layers": 4,
+    "decoder_attention_heads": 20,
+    "decoder_ffn_dim": 5120,
+    "num_mel_bins": 128,
+    "max_source_positions": 1500,
+    "max_target_positions": 448,
+}
+_CONTROLS = {
+    "phi4mm": ("endoftext", "endoftext11", "assistant", "end", "user", "system"),
+    "whisper": ("endoftext", "startoftranscript", "en", "transcribe", "nospeech", "notimestamps"),
+}
+
+
+def write_model(folder: Path, config: dict[str, Any]) -> Path:
+    """All that `--load-format dummy` reads. Text is a token a byte, and every other id is a made-up word."""
+    controls = [f"<|{name}|>" for name in _CONTROLS[config["model_type"]]]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"Ġw{index}" for index in range(len(pieces), config["vocab_size"] - len(controls))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(controls)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def phi4_spec(config: dict[str, Any] = PHI4_CONFIG) -> Phi4Spec:

@@ -66,4 +66,5 @@ class DummyWeights:
             ring = ring * 0.5 * math.prod(shape[1:]) ** -0.5
         else:
             ring = ring * 0.02 + name.endswith(("weight", "invstd"))
-        return ring.bfloat16().repeat(-(-count // len(ring)))[:count].view(shape)
+        ring = ring.bfloat16()
+        return torch.cat([ring] * (count // len(ring)) + [ring[: count % len(ring)]]).view(shape)

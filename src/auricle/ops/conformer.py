@@ -14,9 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from auricle.ops.dispatch import has_kernel
-
-# The first convolution's output is the encoder's largest tensor: this many steps of it stay in a CPU's cache.
-STEM_STEPS = 128
+from auricle.ops.precision import STEM_STEPS
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from auricle.hardware import Precision
 from auricle.ops import onednn
-from auricle.ops.precision import BLOCK_VALUES
+from auricle.ops.precision import BLOCK_VALUES, WIDENED_ROWS
 
 RowCount = Literal["few", "many", "any"]
 
@@ -53,6 +53,8 @@ class WidenedLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         if x.numel() <= _FEW_HALF_ROWS * x.shape[-1]:
             return super().__call__(x)
+        if len(x) > WIDENED_ROWS:
+            return torch.cat([self(part) for part in x.split(WIDENED_ROWS)])
         y = _widened_product(x.float(), self.weight)
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 

@@ -6,6 +6,10 @@ from auricle.options import DType
 
 BLOCK_VALUES = 2**19
 """On a CPU, weights and attention scores are worked on in blocks of this many values, which stay in cache."""
+WIDENED_ROWS = 2048
+"""The most rows of 16-bit input that a linear layer on a CPU widens to float32 at once."""
+STEM_STEPS = 128
+"""The most steps of the conformer's first convolution, its largest tensor, that a CPU holds at once."""
 TILE_KEYS = 1536
 """The most keys that attention on a CPU gathers or widens at once."""
 

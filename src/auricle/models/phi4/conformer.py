@@ -1,4 +1,7 @@
-"""The layers of the audio encoder. They hold weights only, and know nothing of clips or tiles."""
+"""The layers of the audio encoder. They know nothing of clips or tiles.
+
+They hold each tensor as it was given and keep no view of it, so they follow a borrowed parameter that moves.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,7 +92,8 @@ class Convolution:
     out: Linear
 
     def __call__(self, normed: Tensor, packing: Packing) -> Tensor:
-        x = glu_causal_conv(self.up(normed), self.value_bias, self.gate_bias, *self.depthwise, packing)
+        biases, (taps, bias) = (self.value_bias.flatten(), self.gate_bias.flatten()), self.depthwise
+        x = glu_causal_conv(self.up(normed), *biases, taps.flatten(1), bias, packing)
         return self.out(F.silu(self.mix(x), inplace=True))
 
 

@@ -27,19 +27,19 @@ class Encoder:
         inputs: Sequence[Tensor],
         features: Callable[[list[Tensor]], Tensor],
         project: Callable[[Tensor], Tensor],
-        result: Tensor,
-        places: Sequence[int],
+        outputs: Sequence[Tensor],
     ) -> None:
-        """Writes the projected rows of each window into `result`, from the row that `places` gives for it.
+        """Fills each window's tensor in `outputs` with its projected rows.
 
         `features` turns the `inputs` of some windows into [their frames in turn, mels].
         """
         for tile in _tiles(windows):
-            some = windows[tile]
-            packing = Packing.of([window.computed_rows for window in some], result.device)
-            x = self.stack(self.subsample(some, features(list(inputs[tile]))), packing)
-            _scatter(project(x), some, result, places[tile])
-            del x
+            lengths = [window.computed_rows for window in windows[tile]]
+            packing = Packing.of(lengths, outputs[0].device)
+            x = project(self.stack(self.subsample(windows[tile], features(list(inputs[tile]))), packing))
+            rows = [part[: len(output)] for part, output in zip(x.split(lengths), outputs[tile], strict=True)]
+            torch._foreach_copy_(list(outputs[tile]), rows)
+            del x, rows  # Or they would add to the next tile's peak.
 
     def subsample(self, windows: Sequence[Window], features: Tensor) -> Tensor:
         """From the windows' frames to [their computed rows, width], padding included."""
@@ -48,10 +48,11 @@ class Encoder:
             torch.from_numpy(index).to(features.device, non_blocking=True)
             for index in _timeline(windows, step)
         )
+        features, live = features[frames], frames >= 0
         parts = []
         for start in range(step, len(frames), SUBSAMPLER_TILE_ROWS * step):
-            index = frames[start - step : start + SUBSAMPLER_TILE_ROWS * step]
-            parts.append(self.subsampler(features[index], index >= 0)[1:])
+            tile = slice(start - step, start + SUBSAMPLER_TILE_ROWS * step)
+            parts.append(self.subsampler(features[tile], live[tile])[1:])
         return torch.cat([parts[0].new_zeros(1, self.config.width), *parts])[rows]
 
 
@@ -82,17 +83,3 @@ def _timeline(windows: Sequence[Window], frames_per_row: int) -> tuple[np.ndarra
         rows[computed : computed + window.rows] = row + 1 + np.arange(window.rows)
         frame, row, computed = frame + count, row + window.rows + 1, computed + window.computed_rows
     return frames, rows
-
-
-def _scatter(x: Tensor, windows: Sequence[Window], result: Tensor, places: Sequence[int]) -> None:
-    """Drops the padding. Windows that are neighbours on both sides go in one copy."""
-    runs: list[list[int]] = []
-    start = 0
-    for window, place in zip(windows, places, strict=True):
-        if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (start, place):
-            runs[-1][2] += window.rows
-        else:
-            runs.append([start, place, window.rows])
-        start += window.computed_rows
-    for start, place, rows in runs:
-        result[place : place + rows] = x[start : start + rows]

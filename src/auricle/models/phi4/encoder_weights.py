@@ -47,7 +47,7 @@ class Converted:
     def linears(self, names: list[str], *shape: int) -> tuple[Linear, ...]:
         weight = torch.cat([self.weights.take(f"{self.prefix}{name}.weight", *shape) for name in names])
         bias = torch.cat([self.weights.take(f"{self.prefix}{name}.bias", shape[0]) for name in names])
-        return (make_linear(weight.flatten(1), bias, self.precision),)
+        return (make_linear(weight.flatten(1), bias, self.precision, "many"),)
 
 
 def build_encoder(source: Source, config: EncoderConfig) -> Encoder:
@@ -105,13 +105,12 @@ def _feed_forward(source: Source, name: str, config: EncoderConfig) -> FeedForwa
 
 def _convolution(source: Source, name: str, config: EncoderConfig) -> Convolution:
     width = config.width
-    taps, bias = _affine(source, f"{name}.dw_sep_conv_1d.dw_conv", width, 1, config.conv_taps)
     return Convolution(
         norm=_affine(source, f"{name}.layer_norm", width),
         up=linear(source, f"{name}.glu.ext_pw_conv_1d", 2 * width, width, 1),
-        value_bias=source.tensor(f"{name}.glu.b1", 1, width, 1).flatten(),
-        gate_bias=source.tensor(f"{name}.glu.b2", 1, width, 1).flatten(),
-        depthwise=Affine(taps.flatten(1), bias),
+        value_bias=source.tensor(f"{name}.glu.b1", 1, width, 1),
+        gate_bias=source.tensor(f"{name}.glu.b2", 1, width, 1),
+        depthwise=_affine(source, f"{name}.dw_sep_conv_1d.dw_conv", width, 1, config.conv_taps),
         mix=linear(source, f"{name}.dw_sep_conv_1d.pw_conv", width, width, 1),
         out=linear(source, f"{name}.ext_pw_conv_1d", width, width, 1),
     )

@@ -1,7 +1,6 @@
 """Phi-4-multimodal's speech path as the engine sees it."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from torch import Tensor
 
@@ -30,9 +29,9 @@ class Phi4:
         self.log_mel = LogMel(spec.encoder.mels, precision.device)
 
     def encode(self, windows: Sequence[Window], samples: Sequence[Tensor]) -> Tensor:
-        *places, num_rows = accumulate((window.rows for window in windows), initial=0)
-        result = self.decoder.first_norm.new_empty(num_rows, self.decoder.config.width)
-        self.encoder.encode(windows, samples, self.log_mel, self.projection, result, places)
+        rows = [window.rows for window in windows]
+        result = self.decoder.first_norm.new_empty(sum(rows), self.decoder.config.width)
+        self.encoder.encode(windows, samples, self.log_mel, self.projection, result.split(rows))
         return result
 
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:

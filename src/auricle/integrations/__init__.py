@@ -1,0 +1,1 @@
+"""Auricle's Phi-4 audio encoder inside other libraries' models."""
