@@ -61,3 +61,27 @@ def read(path, rate=16_000):
     with av.open(path if hasattr(path, "read") else str(path)) as container:
         frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
     return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+
+def remux(data, container, times):
+    """The same packets in another file. `times(packets)` yields each packet to write, with its time."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format=container) as output:
+        stream = output.add_stream_from_template(source.streams.audio[0])
+        for packet, start_s in times([packet for packet in source.demux(audio=0) if packet.size]):
+            copy = av.Packet(packet)
+            copy.stream, copy.time_base, copy.duration = stream, packet.time_base, packet.duration
+            copy.pts = copy.dts = round(start_s / packet.time_base)
+            output.mux(copy)
+    return file.getvalue()
+
+
+def long_silence(seconds):
+    """A small file, FLAC in Matroska, made without encoding all of it. Its length rounds up to 8 s."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="flac") as output:
+        stream = output.add_stream("flac", rate=8_000, layout="mono", options={"frame_size": "64000"})
+        write_track(output, stream, np.zeros(64_000))
+    return remux(
+        file.getvalue(), "matroska", lambda packets: ((packets[0], at) for at in range(0, seconds, 8))
+    )

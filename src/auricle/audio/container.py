@@ -1,4 +1,4 @@
-"""Opens a file by its content, with only the demuxers and codecs that recordings need, and finds its audio."""
+"""Opens a file by its content, with only the demuxers and codecs that recordings need."""
 
 import logging
 from collections import Counter
@@ -50,6 +50,8 @@ OPTIONS = {
 }
 # These headers count the samples. Other durations are guessed from the bit rate, or cover the video too.
 COUNTED_FORMATS = {"aiff", "ape", "au", "caf", "flac", "tta", "wv"}
+# In these a packet is short only where the file is cut off; in WAV, wherever the size is unknown.
+PACKET_SIZED_FORMATS = {"avi", "flv", "mov", "mpeg", "mpegts"}
 MAX_READ_ERRORS = 100
 
 
@@ -68,7 +70,7 @@ class Complaints(logging.Handler):
 
 
 class Track:
-    """The audio track that a player would choose. `headerless` names the demuxer for a file without a header."""
+    """The audio track that a player would choose. `headerless` is the demuxer to fall back on."""
 
     def __init__(self, file: Span, headerless: str, complaints: Complaints) -> None:
         if not file.num_bytes:
@@ -87,6 +89,8 @@ class Track:
         self.start_s = (self._container.start_time or 0) / av.time_base
         self.stated_s = (self._container.duration or 0) / av.time_base or None
         """The whole file's duration, which may be a guess or a lie."""
+        self._stated_bytes = (self.stated_s or 0) * (self.stream.codec_context.bit_rate or 0) / 8
+        self._bytes_from_first_packet = 0
 
     def _open(self, headerless: str) -> InputContainer:
         is_guessed = not headerless or self.file.has_tag_at(0)
@@ -129,14 +133,14 @@ class Track:
     @property
     def promised_s(self) -> float | None:
         """The length in the header, where a shorter track means that some of it is lost."""
-        # An MP3 starts after zero only when it has the header that counts its frames.
-        if self.format in COUNTED_FORMATS or (self.format == "mp3" and self.stream.start_time):
-            return self.stated_s
-        return self._wav.promised_s
+        if self.format == "mp3":
+            # A duration that is guessed from the file's size never needs more bytes than there are.
+            return self.stated_s if self._stated_bytes > 1.02 * self._bytes_from_first_packet else None
+        return self.stated_s if self.format in COUNTED_FORMATS else self._wav.promised_s
 
     def packets(self) -> Iterator[av.Packet]:
         packets = self._container.demux(self.stream)
-        num_errors = 0
+        num_errors, is_short = 0, False
         while num_errors < MAX_READ_ERRORS:
             # Other files are read between two packets of this one.
             self._complaints.clear()
@@ -152,11 +156,13 @@ class Track:
             if packet is None:
                 break
             if packet.size:
-                num_errors = 0
+                num_errors, is_short = 0, packet.is_corrupt
+                if not self._bytes_from_first_packet:
+                    self._bytes_from_first_packet = self.file.num_bytes - (packet.pos or 0)
                 yield packet
             elif has_complained:
                 num_errors += 1
-        self.is_cut_off |= num_errors > 0
+        self.is_cut_off |= num_errors > 0 or (is_short and self.format in PACKET_SIZED_FORMATS)
 
     def close(self) -> None:
         self._container.close()

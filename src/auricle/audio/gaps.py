@@ -26,7 +26,8 @@ class Gap:
 
 
 def packet_s(packet: av.Packet, track: Track) -> float:
-    return min((packet.duration or 0) * track.tick_s, MAX_PACKET_S)
+    length_s = (packet.duration or 0) * track.tick_s
+    return length_s if 0 < length_s <= MAX_PACKET_S else 0
 
 
 class TimedGaps:
@@ -87,6 +88,7 @@ class UntimedGaps:
     def __init__(self, track: Track) -> None:
         self._file = track.file
         self._uncounted_bytes = 0
+        self._is_searchable = track.format == "aac"
         self._end: int | None = None
         self._sound_bytes = 0
         self._sound_s = 0.0
@@ -113,13 +115,17 @@ class UntimedGaps:
         return Gap((start - end) * self._sound_s / self._sound_bytes, is_damage=True)
 
     def _locate(self, packet: av.Packet) -> int:
-        """A packet's own position leaves out any bytes that the demuxer has stepped over."""
+        """An AAC packet's own position leaves out any bytes that the demuxer has stepped over."""
         start = (packet.pos or 0) + self._uncounted_bytes
-        data = bytes(packet)
-        if self._file.peek(start, len(data)) != data and (found := self._file.find(data, start)):
-            self._uncounted_bytes += found - start
-            return found
-        return start
+        if not self._is_searchable or self._file.peek(start, packet.size) == bytes(packet):
+            return start
+        found = self._file.find(bytes(packet), start)
+        if found is None:
+            # Searching to the end again for each packet would take quadratic time.
+            self._is_searchable = False
+            return start
+        self._uncounted_bytes += found - start
+        return found
 
 
 def gap_finder(track: Track) -> TimedGaps | UntimedGaps:

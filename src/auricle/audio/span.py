@@ -13,13 +13,20 @@ MAX_WAV_CHUNKS = 64
 OGG_PAGE, OGG_FIRST_PAGE = b"OggS\0", b"OggS\0\2"
 MAX_OGG_PAGE_BYTES = 65_307
 MAX_HEADER_BYTES = 2**14
-# A frame whose Xing header, after its flags, counts no frames.
-EMPTY_MP3 = re.compile(rb"\xff[\xe0-\xff]..\0{9,32}(Xing|Info)\0\0\0.\0\0\0\0", re.DOTALL)
+NO_SAMPLES = re.compile(
+    rb"""(?xs)
+      \xff[\xe0-\xff]..\0{9,32}(Xing|Info)\0\0\0.\0\0\0\0    # MP3: a Xing header that counts no frames
+    | ^\x1aE\xdf\xa3(?!.*\x1fC\xb6u).*\x86.A_                # Matroska: an audio codec and no cluster
+    | ^\.snd.{4}\0\0\0\0                                     # AU, CAF and Wave64: data of size 0
+    | ^caff.*data\0{7}\x04
+    | ^riff.*data.{12}\x18\0{7}
+    """
+)
 TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS")
 
 
 class Span:
-    """A range of a file, read by position because the descriptor's own offset is shared with another process."""
+    """A range of a file, read by position because another process shares the descriptor's offset."""
 
     def __init__(self, fd: int, start: int, stop: int) -> None:
         self._fd = fd
@@ -115,7 +122,7 @@ def links(file: Span) -> Iterator[Span]:
 
 
 def holds_only_headers(file: Span) -> bool:
-    """Whether it is a whole Ogg or MP3 file without samples, which FFmpeg refuses to open."""
+    """Whether it is a valid file without samples, which in some formats FFmpeg refuses to open."""
     if file.num_bytes > MAX_HEADER_BYTES:
         return False
     data = file.peek(0, file.num_bytes)
@@ -123,7 +130,7 @@ def holds_only_headers(file: Span) -> bool:
         last_page = data.rfind(OGG_PAGE)
         has_position = any(data[last_page + 6 : last_page + 14])
         return last_page > 0 and not has_position and not ends_within_ogg_page(file)
-    return EMPTY_MP3.search(data) is not None
+    return NO_SAMPLES.search(data) is not None
 
 
 def ends_within_ogg_page(file: Span) -> bool:
