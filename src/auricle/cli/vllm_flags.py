@@ -96,11 +96,18 @@ def audio_limit(text: str) -> int | None:
         return None if limit is None else int(limit)
 
 
+def _adapter_entry(module: str) -> tuple[str, str]:
+    if module.startswith("{"):
+        entry = json.loads(module)
+        return entry["name"], entry["path"]
+    name, folder = module.split("=", 1)
+    return name, folder
+
+
 def speech_adapter(modules: Sequence[str], defaults: str | None) -> str | None:
     """The folder named for speech. The vision adapter is for images alone, which are refused."""
     with _reading("--lora-modules", "speech=DIR"):
-        entries = [json.loads(module) if module.startswith("{") else module for module in modules]
-        folders = dict((e["name"], e["path"]) if isinstance(e, dict) else e.split("=", 1) for e in entries)
+        folders = dict(map(_adapter_entry, modules))
     if others := folders.keys() - {"speech", "vision"}:
         raise SetupError(f"--lora-modules takes only the speech and vision adapters, not {others.pop()!r}.")
     with _reading("--default-mm-loras", """'{"audio": "DIR"}'"""):

@@ -22,8 +22,8 @@ from auricle.sizes import KiB, format_bytes
 # One read from the socket; as much is reserved for each request before its first.
 READ_BYTES = 64 * KiB
 MIN_BYTES_PER_S = 1 * KiB
-WAIT_FOR_ROOM_S = 10.0
-POLL_S = 0.02
+WAIT_FOR_ROOM_S = 30.0
+POLL_S = 0.05
 
 
 class Scratch:

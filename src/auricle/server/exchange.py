@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -113,8 +114,12 @@ class _HttpExchange(_Exchange):
         except Exception as error:
             if self._abandoned.expired() or isinstance(error, ClientDisconnect):
                 self.status = CLIENT_LEFT
-            else:
-                await self._fail(describe(error))
+                return
+            # A copy, sent after this block: the error's frames hold the body, whose reservation has ended.
+            failure = replace(describe(error))
+        else:
+            return
+        await self._fail(failure)
 
     async def finish(self, timeout_s: float) -> None:
         """Closing a socket with unread bytes resets it, and the client would never see why it was refused."""

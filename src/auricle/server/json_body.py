@@ -1,6 +1,5 @@
 """A JSON body, parsed only once the most that parsing it can take has been reserved."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
@@ -22,24 +21,38 @@ ASCII_COPIES = 3
 WIDE_COPIES = 8
 
 
-@dataclass
 class ParsingCost:
     """An upper bound, worked out chunk by chunk without parsing."""
 
-    body_bytes: int = 0
-    values: int = 1
-    wide: bool = False
-
-    def add(self, chunk: bytes) -> None:
-        self.body_bytes += len(chunk)
-        # Every value but the first follows one of these. `in` is many times faster than `count` on base64.
-        self.values += sum(chunk.count(mark) for mark in b",[{" if mark in chunk)
-        escaped = b"\\" in chunk and (b"\\u" in chunk or chunk.endswith(b"\\"))
-        self.wide = self.wide or escaped or not chunk.isascii()
+    def __init__(self) -> None:
+        self.values = 1
+        self._body_bytes = self._wide_bytes = 0
+        # A stretch runs between quotes that are surely not escaped, so no string lies in two stretches.
+        self._stretch_bytes, self._stretch_is_wide = 0, False
 
     @property
     def num_bytes(self) -> int:
-        return self.body_bytes * (WIDE_COPIES if self.wide else ASCII_COPIES) + self.values * VALUE_BYTES
+        text_bytes = self._body_bytes * ASCII_COPIES + self._wide_bytes * (WIDE_COPIES - ASCII_COPIES)
+        return text_bytes + self.values * VALUE_BYTES
+
+    def add(self, chunk: bytes) -> None:
+        self._body_bytes += len(chunk)
+        # Every value but the first follows one of these. On base64, `in` is many times faster than `count`.
+        self.values += sum(chunk.count(mark) for mark in b",[{" if mark in chunk)
+        start = 0
+        for quote in (chunk.find(b'"'), chunk.rfind(b'"')):
+            if quote > 0 and chunk[quote - 1 : quote] != b"\\":
+                self._extend_stretch(chunk[start:quote])
+                start, self._stretch_bytes, self._stretch_is_wide = quote, 0, False
+        self._extend_stretch(chunk[start:])
+
+    def _extend_stretch(self, piece: bytes) -> None:
+        escaped = b"\\" in piece and (b"\\u" in piece or piece.endswith(b"\\"))
+        self._stretch_is_wide |= escaped or not piece.isascii()
+        self._stretch_bytes += len(piece)
+        if self._stretch_is_wide:
+            self._wide_bytes += self._stretch_bytes
+            self._stretch_bytes = 0
 
 
 async def read_json(request: Request) -> tuple[dict[str, Any], Reservation]:

@@ -156,7 +156,7 @@ def _resident_bytes() -> dict[int | None, int]:
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(request: Request) -> Response:
-    return Response(
-        generate_latest(request.app.state.metrics.registry), media_type="text/plain; version=0.0.4"
-    )
+def metrics(request: Request) -> Response:
+    # Not async, and so on a thread: finding our processes reads the whole process table.
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4")

@@ -16,14 +16,19 @@ from types import FrameType
 
 import psutil
 import uvicorn
+from fastapi import FastAPI
 from prometheus_client import disable_created_metrics
 
+from auricle.api.service import Service
 from auricle.errors import SetupError
 from auricle.server.app import create_app
 from auricle.server.connection import MAX_HEAD_BYTES, GuardedConnection
+from auricle.server.realtime.transport import GuardedSocket
 from auricle.server.settings import Listener, Settings
 
 logger = logging.getLogger("auricle.server")
+
+LAST_WORDS_S = 1.0
 
 
 def serve(settings: Settings, listener: Listener) -> None:
@@ -40,6 +45,21 @@ def serve(settings: Settings, listener: Listener) -> None:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, drain_s: float) -> None:
+        super().__init__(config)
+        self._service, self._drain_s = service, drain_s
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """When time is up, closing the engine gives each request an error that its client will retry."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._drain_s)
+        if not draining.done():
+            await self._service.engine.close()
+            await asyncio.wait([draining], timeout=LAST_WORDS_S)
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+        await draining
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT or self.should_exit:
             _quit_now(sig, frame)
@@ -48,16 +68,27 @@ class _Server(uvicorn.Server):
 
 async def _serve(settings: Settings, listener: Listener, bound: socket.socket) -> None:
     app = create_app(settings)
+    config = _configure(app, settings, listener)
+    async with app.router.lifespan_context(app):
+        with _explained(listener):
+            bound.listen()
+        logger.info("Serving %s at %s", app.state.service.name, _address(listener, bound))
+        await _Server(config, app.state.service, listener.shutdown_timeout_s).serve([bound])
+
+
+def _configure(app: FastAPI, settings: Settings, listener: Listener) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         http=partial(GuardedConnection, max_connections=listener.max_connections),  # type: ignore[arg-type]
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         timeout_keep_alive=settings.client_timeout_s,  # type: ignore[arg-type]
-        timeout_graceful_shutdown=listener.shutdown_timeout_s,
+        ws=GuardedSocket,
         ws_per_message_deflate=False,
+        # A client's pong would queue behind its audio. The idle limit finds those that have gone.
+        ws_ping_interval=None,
         ssl_keyfile=listener.ssl_keyfile,
         ssl_certfile=listener.ssl_certfile,
-        # The lifespan is entered below, where a SetupError stays an exception and not a logged traceback.
+        # The lifespan is entered by `_serve`, where a SetupError stays an exception and is no traceback.
         lifespan="off",
         log_config=None,
         log_level="error",
@@ -71,11 +102,7 @@ async def _serve(settings: Settings, listener: Listener, bound: socket.socket) -
         config.load()
     except (ssl.SSLError, OSError) as error:
         raise SetupError(f"The TLS certificate or its key cannot be loaded: {error}.") from None
-    async with app.router.lifespan_context(app):
-        with _explained(listener):
-            bound.listen()
-        logger.info("Serving %s at %s", app.state.service.name, _address(listener, bound))
-        await _Server(config).serve([bound])
+    return config
 
 
 @contextmanager

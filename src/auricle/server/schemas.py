@@ -172,7 +172,6 @@ class AudioRequest(Body):
         "use_beam_search": ("Beam search is", ("false", "False", "0")),
         "n": ("More than one transcript is", ("1",)),
         "to_language": ("Translating into a language other than English is", ("en",)),
-        "max_completion_tokens": ("Cutting a transcript short is", ()),
     }
 
     response_format: Annotated[Format, BeforeValidator(_no_speakers)] = "json"
@@ -189,3 +188,4 @@ class AudioRequest(Body):
         Chunking, BeforeValidator(_as_chunking, json_schema_input_type=Literal["auto"] | Chunking)
     ] = Chunking(type="auto")
     stream: bool = False
+    stream_subtitles: bool = Field(False, description="Each event also carries the next SRT and VTT cues.")
