@@ -101,6 +101,7 @@ def test_a_long_reply_that_is_sent_in_pieces_is_whole(chat):
         ({"messages": asking(audio_part(b"not audio"))}, "audio"),
         ({"messages": asking(*[audio_part(b"")] * 65)}, "64"),
         ({"messages": asking("a" * 140_000)}, "1310"),
+        ({"messages": asking("a" * 10**7)}, "1310"),
         ({"messages": [None]}, "message"),
         ({"messages": []}, "message"),
         ({"temperature": math.nan}, "temperature"),

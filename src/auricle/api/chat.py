@@ -16,7 +16,7 @@ from auricle.audio.spool import Clip
 from auricle.budget import Reservation
 from auricle.engine.job import Job, Sampling
 from auricle.errors import BadAudio, InvalidRequest
-from auricle.models.phi4.prompt import Phi4Prompts, Prompt
+from auricle.models.phi4.prompt import Phi4Prompts, Prompt, most_text_bytes
 from auricle.models.phi4.spec import Phi4Spec
 from auricle.sizes import KiB
 
@@ -107,7 +107,7 @@ async def open_chat(
             [clip.num_samples for clip in clips],
             service.plan.context_tokens - 1,
         )
-        if conversation.num_characters < INLINE_CHARACTERS:
+        if not INLINE_CHARACTERS <= conversation.num_characters <= most_text_bytes(arguments[-1]):
             prompt = prompts.build(*arguments)
         else:
             memory.resize(conversation.num_characters * TOKENISING_BYTES_A_CHARACTER)

@@ -91,7 +91,7 @@ def _read_part(part: Any) -> str | Attachment:
         case {"type": "input_audio", "input_audio": {"data": str(data)} as audio}:
             if data.startswith("data:"):
                 return _read_data_url(data)
-            return Attachment(data, f"audio.{audio.get('format')}", is_base64=True)
+            return Attachment(data, f"audio.{audio.get('format')!s:.64}", is_base64=True)
         case {"type": "audio_url", "audio_url": {"url": str(url)} | str(url)}:
             return _read_data_url(url)
         case {"type": "audio", "audio": source}:

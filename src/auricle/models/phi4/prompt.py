@@ -111,8 +111,13 @@ def _listed_stops(checkpoint: Checkpoint) -> list[int]:
         return [listed] if isinstance(listed, int) else [int(token) for token in listed or ()]
 
 
+def most_text_bytes(max_tokens: int) -> int:
+    """More text than this is refused without being tokenised."""
+    return max(max_tokens * _MOST_BYTES_PER_TOKEN, _ALWAYS_READ_BYTES)
+
+
 def _refuse_oversized(texts: list[str], max_tokens: int, param: str) -> None:
-    most_bytes = max(max_tokens * _MOST_BYTES_PER_TOKEN, _ALWAYS_READ_BYTES)
+    most_bytes = most_text_bytes(max_tokens)
     size, unit = sum(map(len, texts)), "characters"
     if size <= most_bytes:
         size, unit = sum(len(text.encode(errors="replace")) for text in texts), "bytes"
