@@ -16,8 +16,9 @@ LOOP_COMPRESSION_RATIO = 2.4
 DOUBTFUL_LOGPROB = -1.0
 NO_SPEECH_PROBABILITY = 0.6
 
-# Speech fills about 17 bytes of UTF-8 a second, pauses aside, in most scripts.
+# Speech fills about 16 bytes of UTF-8 a second, pauses aside, in most scripts.
 SPARSE_BYTES_PER_S = 11.0
+MAX_BYTES_PER_S = 30.0
 # One slow word says nothing about the pace.
 SPARSE_SLACK_S = 1.5
 
@@ -68,7 +69,10 @@ async def mend(recogniser: Recogniser, attempt: Attempt, splits: int = 0) -> lis
     for higher in RETRY_TEMPERATURES:
         if fault == Fault.LOOPS and higher > temperature:
             attempt, fault = await _better(attempt, fault, await recogniser.decode(excerpt, language, higher))
-    if fault == Fault.LOOPS:
+    # People repeat themselves too, but not faster than they can speak.
+    if fault == Fault.LOOPS and (
+        attempt.is_cut_off or len(attempt.data) > MAX_BYTES_PER_S * excerpt.duration_s
+    ):
         attempt = attempt.first(before_loop([token.id for token in attempt.tokens]))
     is_noise = attempt.no_speech_prob > NO_SPEECH_PROBABILITY and attempt.avg_logprob < DOUBTFUL_LOGPROB
     return [attempt] if is_spoken(attempt.data.decode(errors="ignore")) and not is_noise else []

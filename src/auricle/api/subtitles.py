@@ -43,7 +43,8 @@ class SubtitleWriter:
         return text
 
     def finish(self) -> str:
-        return self._write(self._held) if self._held else ""
+        held, self._held = self._held, None
+        return self._write(held) if held else ""
 
     def _write(self, cue: Span) -> str:
         if self._format == "vtt":

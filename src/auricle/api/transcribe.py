@@ -41,7 +41,7 @@ MAX_FILES = 64
 
 @asynccontextmanager
 async def open_transcription(
-    service: "Service", source: "AudioSource", options: TranscribeOptions, hint: str = ""
+    service: "Service", source: "AudioSource | Clip", options: TranscribeOptions, hint: str = ""
 ) -> AsyncIterator["Transcription"]:
     """Bad options, and a file that is not audio, raise on entering. Leaving cancels what is unfinished."""
     with service.memory.reserve(OPEN_BYTES) as memory:
@@ -134,7 +134,7 @@ class Transcription:
             pass
         return Transcript(self._segments, self.language, self.duration_s, self.skipped)
 
-    async def _start(self, source: "AudioSource", hint: str) -> None:
+    async def _start(self, source: "AudioSource | Clip", hint: str) -> None:
         self._reader = asyncio.create_task(self._read(source, hint))
         self._reader.add_done_callback(lambda _: self._changed.set())
         await self._until(lambda: self.duration_s > 0 or self._reader.done())
@@ -149,7 +149,7 @@ class Transcription:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _read(self, source: "AudioSource", hint: str) -> None:
+    async def _read(self, source: "AudioSource | Clip", hint: str) -> None:
         cutter = Cutter(self._rules)
         with self._service.memory.reserve() as buffer:
             async with self._service.open_audio(source, hint) as audio:

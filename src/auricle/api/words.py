@@ -57,10 +57,11 @@ def spell(token_bytes: Sequence[bytes]) -> list[Spelling]:
             words[-1].stop_token = part.stop_token
         else:
             words.append(part)
-    # Marks that stand alone ("bien ?") belong to the word before, unless a word joined them above.
+    # A mark that stands alone joins the word before it ("bien ?") or, if it opens something, the next.
     joined: list[Spelling] = []
     for word in words:
-        if joined and not is_spoken(word.text):
+        is_trailing = not is_spoken(word.text) and not any(map(_opens, word.text))
+        if joined and (is_trailing or not is_spoken(joined[-1].text)):
             joined[-1] = Spelling(joined[-1].text + word.text, joined[-1].first_token, word.stop_token)
         else:
             joined.append(word)
@@ -83,12 +84,14 @@ def _opens(character: str) -> bool:
 
 
 def _begins_word(text: str, before: str) -> bool:
+    if text[:1].isspace():
+        return True
     if not text or not is_spoken(before):
         return False
-    if text[0].isspace() or unicodedata.category(text[0]) == "Ps" or text[0] in OPENING_MARKS:
-        return True
     last = next(character for character in reversed(before) if character.isalnum())
-    return text[0].isalnum() and not _opens(before[-1]) and (is_unspaced(text[0]) or is_unspaced(last))
+    if is_unspaced(last):
+        return text[0].isalnum() or _opens(text[0])
+    return text[0].isalnum() and is_unspaced(text[0])
 
 
 def time_words(
