@@ -4,10 +4,11 @@ PyTorch means them for tracing a model that already exists. Building one from th
 here, takes the few substitutions below.
 """
 
-import warnings
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -16,32 +17,33 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, UninitializedTensorMixin
 
 
-class _Mode(FakeTensorMode):
-    def __deepcopy__(self, memo: object) -> Self:
-        """A copied layer's tensors must stay in this mode to be mixed with the others."""
-        return self
+@cache
+def _mode() -> FakeTensorMode:
+    """One for the process: tensors that users' code has cached cannot be mixed with another mode's."""
+    # Imported here: it takes a second, and the engine's warm-up measures real tensors only.
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # The ShapeEnv lets `.item()` and `nonzero` return symbols, so only a branch on a value fails.
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
 
 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """Every tensor made inside is fake. Real ones from outside may be mixed in."""
-    # Imported here: it takes a second, and the engine's warm-up measures real tensors only.
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     with (
-        # The ShapeEnv lets `.item()` and `nonzero` return symbols, so only a branch on a value fails.
-        _Mode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True),
+        _mode(),
+        # It logs a traceback for each error that it also raises.
+        patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
         patch.object(torch.utils, "swap_tensors", _replace_weight),
+        patch.object(Tensor, "__deepcopy__", _copy),
         # This initialiser samples until it likes the values.
         patch.object(nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor),
         # A lazy module's placeholder cannot be fake, so it is real and empty until it gets its shape.
-        patch.object(UninitializedParameter, "__new__", _on_real_tensors(UninitializedParameter.__new__)),
-        patch.object(UninitializedBuffer, "__new__", _on_real_tensors(UninitializedBuffer.__new__)),
+        _on_real_tensors(UninitializedParameter, "__new__"),
+        _on_real_tensors(UninitializedBuffer, "__new__"),
+        _on_real_tensors(UninitializedTensorMixin, "__torch_function__"),
         patch.object(UninitializedTensorMixin, "materialize", _materialize),
-        warnings.catch_warnings(),
     ):
-        # `deepcopy` asks for it, and users can do nothing about that.
-        warnings.filterwarnings("ignore", "Accessing the data pointer", module="torch")
         yield
 
 
@@ -51,8 +53,16 @@ def _replace_weight(old: FakeTensor, new: FakeTensor) -> None:
     old.fake_device = new.fake_device
 
 
-def _on_real_tensors(function: Any) -> Any:
-    return staticmethod(unset_fake_temporarily()(function))
+def _copy(tensor: Tensor, memo: object) -> Tensor:
+    """PyTorch's own would copy the mode too, and the copy could then not be mixed with other tensors."""
+    clone = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return nn.Parameter(clone, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else clone
+
+
+def _on_real_tensors(cls: type, name: str) -> AbstractContextManager[object]:
+    """Patches a static or class method so that it runs outside the mode."""
+    method = vars(cls)[name]
+    return patch.object(cls, name, type(method)(unset_fake_temporarily()(method.__func__)))
 
 
 def _materialize(lazy: Tensor, shape: Any, device: Any = None, dtype: Any = None) -> None:

@@ -31,6 +31,9 @@ class Site:
     module: str = ""
     """The path of the innermost module that was running, such as `layers.0.attn`."""
 
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "the caller"
+
 
 @dataclass(eq=False, slots=True)
 class Allocation:
@@ -75,14 +78,25 @@ class Tracer(TorchDispatchMode):
             # Inference mode hands these over whole, which would hide, say, unfused attention's matrix.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        # `torch.tensor` and `from_numpy` allocate first, and then announce the result as an argument.
-        given = () if func is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
+        # `torch.tensor` and `from_numpy` allocate first, and then announce the tensor as a view of itself.
+        announced = func is torch.ops.aten.lift_fresh.default
+        if getattr(func, "is_view", False) and not announced:
+            return func(*args, **kwargs)
+        given = () if announced else tensors_in((args, kwargs))
         before = {storage_key(tensor): storage_bytes(tensor) for tensor in given}
         result = func(*args, **kwargs)
         for tensor in tensors_in(result):
             if before.get(storage_key(tensor)) != storage_bytes(tensor):
                 self.track(tensor, func.__name__.partition(".")[0])
         return result
+
+    def run(self, call: Callable[[], object]) -> set[Allocation]:
+        """Traces the call and drops its result. Returns what only that result held."""
+        with self:
+            result = call()
+        alive = self.live.copy()
+        del result
+        return set(alive.values()) - set(self.live.copy().values())
 
     def track(self, tensor: Tensor, op: str) -> None:
         """Counts the tensor's storage from now until it is freed. A resized storage replaces itself."""
@@ -96,15 +110,11 @@ class Tracer(TorchDispatchMode):
         self._watchers[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._free(key))
         self.events.append((made, num_bytes))
 
-    def allocations_in(self, value: object) -> set[Allocation]:
-        keys = map(storage_key, tensors_in(value))
-        return {self.live[key] for key in keys if key in self.live}
-
     def survivors(self) -> dict[int, Allocation]:
         """What is still alive, without the garbage that only a reference cycle holds."""
         if self.live:
             gc.collect()
-        return dict(self.live)
+        return self.live.copy()
 
     def _free(self, key: int) -> None:
         if freed := self.live.pop(key, None):
@@ -126,10 +136,8 @@ class Usage:
 
 def measure(call: Callable[[], object], device: str | None = None) -> Usage:
     """Runs `call` once, in the caller's grad mode. `device` ("cpu", "cuda:0") counts that device alone."""
-    with Tracer() as tracer:
-        result = call()
-    outputs = tracer.allocations_in(result)
-    del result
+    tracer = Tracer()
+    outputs = tracer.run(call)
     events = [event for event in tracer.events if device in (None, event[0].device)]
     return Usage(
         peak_bytes=peak_bytes(events),
@@ -138,8 +146,13 @@ def measure(call: Callable[[], object], device: str | None = None) -> Usage:
     )
 
 
+def live_bytes(events: Iterable[Event]) -> list[int]:
+    """Item `i` is the total after `i` events."""
+    return list(accumulate((change for _, change in events), initial=0))
+
+
 def peak_bytes(events: Iterable[Event]) -> int:
-    return max(accumulate((change for _, change in events), initial=0))
+    return max(live_bytes(events))
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
