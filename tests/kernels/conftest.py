@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+SPAWN = multiprocessing.get_context("spawn")
+
 
 @pytest.fixture(scope="package", autouse=True)
 def _needs_triton():
@@ -38,5 +40,15 @@ def with_kernels():
     if torch.cuda.is_available():
         yield lambda function, *args: function("cuda", *args)
         return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_interpreting) as child:
+    with ProcessPoolExecutor(1, SPAWN, _start_interpreting) as child:
         yield lambda function, *args: child.submit(function, "cpu", *args).result()
+
+
+@pytest.fixture
+def with_engine(with_kernels):
+    """The same, but on a GPU each call has a new process, as an engine caps its process's memory."""
+    if not torch.cuda.is_available():
+        yield with_kernels
+        return
+    with ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as children:
+        yield lambda function, *args: children.submit(function, "cuda", *args).result()

@@ -16,6 +16,7 @@ from auricle.engine.plan import CUDA_CONTEXT_BYTES, Plan
 from auricle.errors import SetupError
 from auricle.hardware import Hardware
 from auricle.models.spec import Geometry
+from auricle.ops.dispatch import require_triton
 from auricle.ops.layout import PAGE_TOKENS
 from auricle.sizes import GiB, KiB, MiB
 
@@ -23,6 +24,7 @@ from auricle.sizes import GiB, KiB, MiB
 CPU_BUILD_BYTES = 384 * MiB
 CUDA_BUILD_BYTES = 896 * MiB
 CUDA_RUNNING_BYTES = 3 * GiB
+MAX_FFT_PLANS = 128
 
 
 def detect_hardware(device: str) -> Hardware:
@@ -64,7 +66,10 @@ def hold_to(plan: Plan) -> None:
     torch.seed()
     if plan.precision.is_cuda:
         torch.cuda.set_device(plan.precision.device)
-        torch.backends.cudnn.allow_tf32 = False  # float32 means float32.
+        require_triton()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles for each new shape, as a request waits.
+        # There is a plan for each number of frames, and their memory is not the allocator's.
+        torch.backends.cuda.cufft_plan_cache.max_size = MAX_FFT_PLANS
         # Past this the allocator raises, which fails one request, rather than take more of the card.
         torch.cuda.set_per_process_memory_fraction(
             min(1.0, (plan.device_bytes - CUDA_CONTEXT_BYTES) / plan.hardware.total_bytes)

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds, which would take longer than their work."""
+"""CUDA graphs for small batches, whose hundreds of launches would take longer than their work."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from auricle.engine.plan import Plan
+from auricle.engine.plan import ENCODER_GRAPH_ROWS, Plan
 from auricle.models.network import Batch, Network
+from auricle.models.phi4.network import Phi4
 from auricle.models.spec import Geometry
+from auricle.ops.conformer import Packing
 from auricle.ops.layout import PAGE_TOKENS, pages_for
 from auricle.ops.paged import PageLists, Span
 
 Step = Callable[[], Tensor]
+
+ENCODER_GRAPH_WINDOWS = 16
 
 
 class Graph:
@@ -49,7 +53,9 @@ class Input:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self._staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor)
+        self._staged = tensor.to("cpu", copy=True)
+        if tensor.device.type == "cuda":
+            self._staged = self._staged.pin_memory()
         self._array = self._staged.numpy()
         self._padding = self._array.flat[0]
 
@@ -73,9 +79,9 @@ class DecodeGraphs:
             batch = _padding(size, geometry, plan, cache.device)
             self._inputs[size] = {name: Input(tensor) for name, tensor in _tensors(batch).items()}
             # Text-only rows cost the speech adapter's products, which other batches should not pay for.
-            for variant in (batch, replace(batch, text_only=None))[geometry.cross_attends :]:
-                step = partial(network.forward, variant, cache)
-                self._steps[size, variant.text_only is not None] = record(step)
+            for has_text in (False,) if batch.text_only is None else (True, False):
+                variant = batch if has_text else replace(batch, text_only=None)
+                self._steps[size, has_text] = record(partial(network.forward, variant, cache))
 
     def forward(self, batch: Batch) -> Tensor:
         """`Network.forward` for a batch on the host that has one token a sequence, and no audio rows."""
@@ -114,3 +120,36 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
         if isinstance(lists, PageLists):
             found |= {f"{name} pages": lists.tables.pages, f"{name} keys": lists.tables.num_keys}
     return found
+
+
+class StackGraphs:
+    """Stands in for the conformer's blocks. Rows and windows beyond the batch's touch none of its own."""
+
+    @torch.inference_mode()
+    def __init__(self, stack: Callable[[Tensor, Packing], Tensor], width: int, like: Tensor) -> None:
+        self._stack = stack
+        self._x = like.new_zeros(ENCODER_GRAPH_ROWS[-1], width)
+        self._offsets = like.new_zeros(ENCODER_GRAPH_ROWS[-1], dtype=torch.int32)
+        self._starts = like.new_zeros(ENCODER_GRAPH_WINDOWS + 1, dtype=torch.int32)
+        record = _recorder(like.device)
+        self._steps = {
+            rows: record(partial(stack, self._x[:rows], Packing((), self._starts, self._offsets[:rows])))
+            for rows in reversed(ENCODER_GRAPH_ROWS)
+        }
+
+    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
+        rows, windows = len(x), len(packing.lengths)
+        if rows > ENCODER_GRAPH_ROWS[-1] or windows > ENCODER_GRAPH_WINDOWS:
+            return self._stack(x, packing)
+        self._x[:rows] = x
+        self._offsets[:rows] = packing.offsets
+        self._starts.fill_(rows)[: windows + 1] = packing.starts
+        return self._steps[ENCODER_GRAPH_ROWS[bisect_left(ENCODER_GRAPH_ROWS, rows)]]()[:rows]
+
+
+def record_encoder(network: Network) -> None:
+    """Only Phi-4's: Whisper's attention has a shape for each mix of windows."""
+    if isinstance(network, Phi4):
+        encoder = network.encoder
+        stack = StackGraphs(encoder.stack, encoder.config.width, encoder.subsampler.first.weight)
+        network.encoder = replace(encoder, stack=stack)

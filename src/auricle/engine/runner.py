@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from auricle.engine.device import PoolMemory
+from auricle.engine.graphs import DecodeGraphs, record_encoder
 from auricle.engine.job import Opened, Token
 from auricle.engine.plan import Plan
 from auricle.engine.progress import Progress
@@ -31,11 +32,15 @@ class Runner:
         self.memory = PoolMemory(geometry, plan)
         self._device = torch.device(plan.precision.device)
         self._spool_fd = spool_fd
+        self._graphs = None
+        if plan.graph_sizes:
+            self._graphs = DecodeGraphs(network, geometry, plan, self.memory.cache)
+            record_encoder(network)
 
     @torch.inference_mode()
     def run(self, work: Work) -> list[Token | Opened]:
         """One result for each chunk that reaches its job's end. Running the same work again is harmless."""
-        hidden = self.network.forward(self._batch(work, self._encode(work)), self.memory.cache)
+        hidden = self._forward(work, self._encode(work))
         ends = accumulate(chunk.stop - chunk.start for chunk, _ in work)
         last = [end - 1 for end, (chunk, _) in zip(ends, work, strict=True) if chunk.samples_next]
         if len(last) < len(hidden):
@@ -56,12 +61,17 @@ class Runner:
         audible_rows = int(
             np.clip((window.stop_sample - window.start_sample) // samples_a_row, 1, window.rows)
         )
-        batch = self._batch([(chunk, progress)], None)
+        batch = self._batch([(chunk, progress)], None, self._device)
         network = cast(CrossAttending, self.network)
         return network.align(batch, self.memory.cache, progress.output_start, audible_rows)
 
-    def _tensor(self, array: NDArray) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+    def _forward(self, work: Work, audio_rows: Tensor | None) -> Tensor:
+        if self._graphs and audio_rows is None and all(chunk.stop == chunk.start + 1 for chunk, _ in work):
+            return self._graphs.forward(self._batch(work, None, torch.device("cpu")))
+        return self.network.forward(self._batch(work, audio_rows, self._device), self.memory.cache)
+
+    def _tensor(self, array: NDArray, device: torch.device | None = None) -> Tensor:
+        return torch.from_numpy(array).to(device or self._device, non_blocking=True)
 
     def _encode(self, work: Work) -> Tensor | None:
         """The rows that stand in this step's prompts. A cross-attending model's go to their pages instead."""
@@ -81,7 +91,7 @@ class Runner:
         cast(CrossAttending, self.network).store_cross(rows, self._tensor(slots), self.memory.cache)
         return None
 
-    def _batch(self, work: Work, audio_rows: Tensor | None) -> Batch:
+    def _batch(self, work: Work, audio_rows: Tensor | None, device: torch.device) -> Batch:
         chunks = [chunk for chunk, _ in work]
         lengths = [chunk.stop - chunk.start for chunk in chunks]
         columns = np.empty((3, sum(lengths)), np.int64)
@@ -93,12 +103,12 @@ class Runner:
             columns[2, offset : offset + length] = slots_of(chunk.entry.pages, chunk.start, chunk.stop)
             audio_index += [np.arange(w.rows) + (offset + w.position - chunk.start) for w in chunk.windows]
             offset += length
-        tokens, positions, slots = self._tensor(columns)
+        tokens, positions, slots = self._tensor(columns, device)
         own = [Span(chunk.stop - chunk.start, chunk.stop, chunk.entry.pages) for chunk in chunks]
         cross = [Span(c.stop - c.start, c.entry.cross_rows, c.entry.cross_pages) for c in chunks]
 
         def per_token(flags: list[bool]) -> Tensor:
-            return self._tensor(np.repeat(flags, lengths))
+            return self._tensor(np.repeat(flags, lengths), device)
 
         switch = self.geometry.rope_switch_tokens
         text_only = [not chunk.entry.windows for chunk in chunks]
@@ -106,8 +116,8 @@ class Runner:
             tokens,
             positions,
             slots,
-            own=PageLists(own, self._device),
-            cross=PageLists(cross, self._device) if self.geometry.cross_attends else None,
+            own=PageLists(own, device),
+            cross=PageLists(cross, device) if self.geometry.cross_attends else None,
             long_rope=per_token([chunk.entry.num_tokens > switch for chunk in chunks]) if switch else None,
             text_only=per_token(text_only) if any(text_only) else None,
             audio_rows=audio_rows,

@@ -24,6 +24,8 @@ def warm_up(runner: Runner) -> int:
     work = worst_step(runner)
     try:
         runner.run(work)
+        if plan.precision.is_cuda:  # A step that only decodes has kernels of its own to compile.
+            runner.run([_whole_job(runner, 1, with_window=False)])
         if runner.geometry.cross_attends:
             chunk, progress = _whole_job(runner, plan.context_tokens, with_window=True)
             progress.output_start = plan.context_tokens // 2

@@ -6,7 +6,10 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
+
+from auricle.errors import SetupError
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -21,12 +24,29 @@ def has_kernel(reference: Operation) -> Operation:
     @cache
     def kernel() -> Callable[..., Any]:
         module = reference.__module__.replace(".ops.", ".ops.kernels.")
+        if not interpreted:
+            require_triton()
         return getattr(import_module(module), reference.__name__)
 
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
 
     @wraps(reference)
     def operation(first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (kernel() if interpreted or first.is_cuda else reference)(first, *args, **kwargs)
+        # A traced tensor is of a subclass, and has no memory for a kernel to read.
+        if not (interpreted or first.is_cuda) or type(first) is not Tensor:
+            return reference(first, *args, **kwargs)
+        with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are.
+            return kernel()(first, *args, **kwargs)
 
     return cast(Operation, operation)
+
+
+def require_triton() -> None:
+    """Triton builds its bindings to the driver on first use, which a slim image lacks the tools for."""
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:
+        raise SetupError(
+            "A GPU needs Triton, which comes with PyTorch on Linux, and Triton needs a C compiler and "
+            f"Python's headers (on Debian, gcc and python3-dev). It failed to start: {error}"
+        ) from error

@@ -20,8 +20,11 @@ def dot_size(size: int) -> int:
 
 
 def attention_block(keys: Tensor) -> int:
-    """Queries and keys a block. float32 is multiplied in registers, which hold less than shared memory."""
-    widest = 32 if keys.dtype == torch.float32 else 128
+    """Queries and keys a block. Without tensor cores, large blocks overflow the registers.
+
+    That goes for float32, and for float16 on the cards before Ampere, which are those that default to it.
+    """
+    widest = 128 if keys.dtype == torch.bfloat16 else 32
     return 64 if keys.shape[-1] <= widest else 32
 
 
@@ -40,7 +43,7 @@ def start_softmax(query):
 def absorb(scores, values, weighted, peak, total):
     """Adds a block of keys to each row's running softmax. Its result is `weighted / total`.
 
-    scores: [rows, keys], float32, -inf where masked. values: [keys, dims]. peak: [rows], the top score so far.
+    scores: [rows, keys], float32, -inf where masked. values: [keys, dims]. peak: each row's top score.
     """
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     fade = tl.exp2((peak - new_peak) * LOG2_E)
