@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from transformers import Phi4MultimodalConfig
+import torch
+from transformers import Phi4MultimodalConfig, Phi4MultimodalForCausalLM
+
+from auricle.models.weights import DummyWeights
 
 _SAME_NAMES = (
     "vocab_size",
@@ -48,3 +51,18 @@ def native_config(config: dict[str, Any], audio_token_id: int = 200011) -> Phi4M
             "audio_token_id": audio_token_id,
         },
     )
+
+
+def dummy_model(config: dict[str, Any], dtype: torch.dtype) -> Phi4MultimodalForCausalLM:
+    """On the CPU with random weights, without the minutes that its own initialisation takes at full size."""
+    with torch.device("meta"):
+        model = Phi4MultimodalForCausalLM(native_config(config)).eval()
+    tied = ["lm_head.weight"] if config["tie_word_embeddings"] else []
+    weights, shapes = (
+        DummyWeights(),
+        {name: t.shape for name, t in model.state_dict().items() if name not in tied},
+    )
+    state = {name: weights.take(name, *shape).to(dtype) for name, shape in shapes.items()}
+    model.load_state_dict(state | dict.fromkeys(tied, state["model.embed_tokens.weight"]), assign=True)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # Its tables are in no state dict.
+    return model

@@ -11,6 +11,7 @@ from auricle.cli.ask import ask
 from auricle.cli.audit import audit
 from auricle.cli.bench_accuracy import accuracy
 from auricle.cli.bench_cpu import cpu
+from auricle.cli.bench_phi4_cpu import phi4_cpu
 from auricle.cli.bench_soak import soak
 from auricle.cli.plan import plan
 from auricle.cli.serve import serve
@@ -28,6 +29,7 @@ app.command()(plan)
 app.command()(audit)
 bench.command()(accuracy)
 bench.command()(cpu)
+bench.command()(phi4_cpu)
 bench.command()(soak)
 app.add_typer(bench, name="bench")
 
