@@ -11,10 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from auricle.api.source import ArrayAudio, AudioSource, seekable_file
+from auricle.api.source import ArrayAudio, AudioSource, SpooledAudio, seekable_file
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.decoders import DecodedAudio, DecoderPool
-from auricle.audio.spool import Spool
+from auricle.audio.spool import Clip, Spool
 from auricle.budget import Budget
 from auricle.engine.messages import Load
 from auricle.engine.planner import make_plan
@@ -109,13 +109,15 @@ class Service:
 
     @asynccontextmanager
     async def open_audio(
-        self, source: AudioSource, hint: str = ""
-    ) -> AsyncIterator[DecodedAudio | ArrayAudio]:
+        self, source: AudioSource | Clip, hint: str = ""
+    ) -> AsyncIterator[DecodedAudio | ArrayAudio | SpooledAudio]:
         """The one way in for audio, whichever interface it came by."""
         async with AsyncExitStack() as stack:
-            audio: DecodedAudio | ArrayAudio
+            audio: DecodedAudio | ArrayAudio | SpooledAudio
             if isinstance(source, np.ndarray):
                 audio = ArrayAudio(source, self.limits.max_audio_s)
+            elif isinstance(source, Clip):
+                audio = SpooledAudio(source, self.spool.fileno())
             else:
                 hint = hint or (os.fspath(source) if isinstance(source, str | os.PathLike) else "")
                 file = await stack.enter_async_context(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.decoders import Skipped
-from auricle.audio.spool import BLOCK_SAMPLES, Samples
+from auricle.audio.spool import BLOCK_SAMPLES, Clip, Samples
 from auricle.budget import Budget
 from auricle.errors import BadAudio, InvalidRequest, TooLarge
 from auricle.sizes import MiB, format_bytes
@@ -46,6 +46,21 @@ class ArrayAudio:
             self.num_samples += len(block)
             yield block
             await asyncio.sleep(0)
+
+
+class SpooledAudio:
+    """A live session's turn, which is in the spool already and within the limits."""
+
+    def __init__(self, clip: Clip, spool_fd: int) -> None:
+        self.skipped: list[Skipped] = []
+        self.num_samples = 0
+        self.expected_s: float | None = clip.num_samples / SAMPLE_RATE
+        self._blocks = clip.read_blocks(spool_fd)
+
+    async def __aiter__(self) -> AsyncIterator[Samples]:
+        for block in self._blocks:
+            self.num_samples += len(block)
+            yield block
 
 
 @asynccontextmanager

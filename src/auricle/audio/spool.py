@@ -45,6 +45,10 @@ class Clip:
             os.preadv(spool_fd, [part.data], offset_bytes)
         return samples
 
+    def read_blocks(self, spool_fd: int) -> Iterator[Samples]:
+        for start in range(0, self.num_samples, BLOCK_SAMPLES):
+            yield self.read(spool_fd, start, min(start + BLOCK_SAMPLES, self.num_samples))
+
     def _locate(self, samples: Samples, start: int) -> Iterator[tuple[int, Samples]]:
         """Splits `samples`, which begin at sample `start` of the clip, at the edges of blocks."""
         done = 0

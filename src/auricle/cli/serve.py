@@ -25,6 +25,10 @@ def _access(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="Access")
 
 
+def _realtime(description: str, **settings: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel="Realtime sessions", **settings)
+
+
 def _vllm(description: str, *names: str) -> Any:
     return typer.Option(*names, help=description, rich_help_panel="As in vLLM")
 
@@ -54,6 +58,13 @@ def serve(
     allowed_origins: Annotated[list[str] | None, _access("Other origins whose pages may call us.")] = None,
     allowed_media_domains: Annotated[list[str] | None, _access("Hosts that an audio_url may name.")] = None,
     allowed_local_media_path: Annotated[Path | None, _access("A folder that file: URLs may read.")] = None,
+    max_sessions: Annotated[int, _realtime("The most open at once.", min=0)] = Settings.max_sessions,
+    session_idle_timeout: Annotated[
+        float, _realtime("Seconds without an event that end one.")
+    ] = Settings.session_idle_s,
+    max_session_buffer: Annotated[
+        float, _realtime("Seconds of audio that one may buffer.", min=1)
+    ] = Settings.max_buffer_s,
     model_flag: Annotated[str | None, _vllm("The same as MODEL.", "--model")] = None,
     lora_modules: Annotated[list[str] | None, _vllm("speech=DIR: Phi-4's adapter, and an alias.")] = None,
     default_mm_loras: Annotated[str | None, _vllm('{"audio": "DIR"}: the same adapter.')] = None,
@@ -83,6 +94,9 @@ def serve(
         allowed_local_media_path=allowed_local_media_path,
         root_path=root_path,
         client_timeout_s=client_timeout,
+        max_sessions=max_sessions,
+        session_idle_s=session_idle_timeout,
+        max_buffer_s=max_session_buffer,
     )
     _log_requests()
     run.serve(

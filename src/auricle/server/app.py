@@ -12,11 +12,12 @@ from starlette.middleware.cors import CORSMiddleware
 
 import auricle
 from auricle.api.service import Service
-from auricle.server import audio, chat, metrics, models
+from auricle.server import audio, chat, metrics, models, page
 from auricle.server.door import Door
 from auricle.server.errors import Failure, describe
 from auricle.server.exchange import Exchanges
 from auricle.server.openapi import document
+from auricle.server.realtime import route as realtime
 from auricle.server.settings import Settings
 from auricle.server.state import service_of
 
@@ -36,8 +37,9 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     app.state.settings, app.state.metrics, app.state.created = settings, meters, int(time.time())
+    app.state.num_sessions = 0
     app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
-    for router in (audio.router, chat.router, models.router, metrics.router):
+    for router in (audio.router, chat.router, models.router, metrics.router, realtime.router, page.router):
         app.include_router(router)
     app.get("/health", response_class=Response)(health)
     app.head("/health", include_in_schema=False)(health)

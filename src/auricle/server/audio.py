@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Literal
 
@@ -14,6 +13,7 @@ from auricle.api.transcript import Segment, TranscribeOptions, Transcript
 from auricle.audio.decoders import Skipped
 from auricle.errors import InvalidRequest
 from auricle.server.body import reserve_when_free
+from auricle.server.deltas import SubtitleDeltas, text_deltas, times_json, usage_json
 from auricle.server.form_body import read_form
 from auricle.server.models import resolve_model
 from auricle.server.openapi import AUDIO_BODY
@@ -68,6 +68,8 @@ def _check_combination(body: AudioRequest) -> None:
         raise InvalidRequest("include[]=logprobs needs the response_format json.", "include")
     if body.stream and body.response_format in ("srt", "vtt"):
         raise InvalidRequest("Subtitles are not streamed; stream verbose_json for times.", "stream")
+    if body.stream_subtitles and not (body.stream and body.response_format == "verbose_json"):
+        raise InvalidRequest("stream_subtitles needs a stream of verbose_json.", "stream_subtitles")
 
 
 def _options(body: AudioRequest, task: Task) -> TranscribeOptions:
@@ -119,42 +121,27 @@ def _spans(skipped: Sequence[Skipped]) -> str:
 async def _events(
     request: Request, transcription: Transcription, body: AudioRequest
 ) -> AsyncGenerator[Event, None]:
-    # The transcript is stripped, and its deltas must add up to it: space is held back until text follows.
-    space, begun = "", False
-    async for segment in transcription:
-        text = space + segment.text if begun else segment.text.lstrip()
-        delta = text.rstrip()
-        space = text[len(delta) :]
-        if delta:
-            begun = True
-            yield {"type": "transcript.text.delta", "delta": delta} | _details(segment, body)
-    transcript, usage = await transcription.result(), transcription.usage
+    subtitles = SubtitleDeltas() if body.stream_subtitles else None
+    async for delta, segment in text_deltas(transcription):
+        cues = subtitles.feed(segment) if subtitles else {}
+        yield {"type": "transcript.text.delta", "delta": delta} | _details(segment, body) | cues
+    transcript = await transcription.result()
     await _reserve_answer(request, transcript, detailed=bool(body.include))
     done: Event = {
         "type": "transcript.text.done",
         "text": transcript.text,
         "languages": [{"code": code} for code in transcript.languages] or None,
-        "usage": {
-            "type": "tokens",
-            "input_tokens": usage.input_tokens,
-            "output_tokens": usage.output_tokens,
-            "total_tokens": usage.input_tokens + usage.output_tokens,
-            "input_token_details": {
-                "audio_tokens": usage.audio_tokens,
-                "text_tokens": usage.input_tokens - usage.audio_tokens,
-            },
-        },
+        "usage": usage_json(transcription.usage),
         "duration": round(transcript.duration_s, 3),
     }
     if body.include:
         done["logprobs"] = [entry for segment in transcript.segments for entry in segment.logprobs]
+    if subtitles:
+        done |= subtitles.flush()
     yield done | ({"skipped": skipped_json(transcript.skipped)} if transcript.skipped else {})
 
 
 def _details(segment: Segment, body: AudioRequest) -> Event:
     if body.response_format != "verbose_json":
         return {"logprobs": segment.logprobs} if body.include else {}
-    times = {"start": segment.start, "end": segment.end}
-    return times | (
-        {"words": list(map(asdict, segment.words))} if "word" in body.timestamp_granularities else {}
-    )
+    return times_json(segment, words="word" in body.timestamp_granularities)

@@ -2,8 +2,9 @@
 
 import hashlib
 import hmac
+from collections.abc import Sequence
 from ipaddress import ip_address
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -30,7 +31,7 @@ class Door:
             headers = Headers(scope=scope)
             self._check_host(headers)
             self._check_origin(headers)
-            self._check_key(headers)
+            self._check_key(_offered_key(headers, scope.get("subprotocols", ())))
         await self._app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
@@ -60,10 +61,10 @@ class Door:
             403, "A page from another origin needs to be named in --allowed-origins.", "origin_not_allowed"
         )
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, key: str) -> None:
         if not self._key_digests:
             return
-        offered = _digest(_offered_key(headers).encode("latin-1"))
+        offered = _digest(key.encode("latin-1"))
         if not sum(hmac.compare_digest(offered, digest) for digest in self._key_digests):
             raise Failure(
                 401,
@@ -83,10 +84,11 @@ def _is_public(scope: Scope) -> bool:
     return path in ("/", "/health") or path.startswith("/static/")
 
 
-def _offered_key(headers: Headers) -> str:
-    for offer in ",".join(headers.getlist("sec-websocket-protocol")).split(","):
-        if offer.strip().startswith(KEY_SUBPROTOCOL):
-            return offer.strip().removeprefix(KEY_SUBPROTOCOL)
+def _offered_key(headers: Headers, subprotocols: Sequence[str]) -> str:
+    for offer in subprotocols:
+        if offer.startswith(KEY_SUBPROTOCOL):
+            # A subprotocol cannot hold such characters as = and /, so they come percent-encoded.
+            return unquote(offer.removeprefix(KEY_SUBPROTOCOL), "latin-1")
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return key.strip(" ") if scheme.lower() == "bearer" else ""
 

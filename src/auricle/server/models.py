@@ -11,7 +11,9 @@ from auricle.server.state import service_of, settings_of
 
 router = APIRouter()
 
-OPENAI_TRANSCRIBERS = re.compile(r"whisper-1|gpt(-4o)?(-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?")
+OPENAI_TRANSCRIBERS = re.compile(
+    r"whisper-1|gpt-realtime-whisper|gpt(-4o|-live)?(-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
+)
 
 
 def served_names(connection: HTTPConnection) -> list[str]:

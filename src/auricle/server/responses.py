@@ -31,8 +31,12 @@ _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan
 _event_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_logprob_json)
 
 
+def event_json(event: Event) -> str:
+    return _event_encoder.encode(event)
+
+
 def encode_event(event: Event) -> bytes:
-    return f"data: {_event_encoder.encode(event)}\n\n".encode()
+    return f"data: {event_json(event)}\n\n".encode()
 
 
 class _Piecewise(Response):

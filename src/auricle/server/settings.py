@@ -28,6 +28,10 @@ class Settings:
     root_path: str = ""
     client_timeout_s: float = 30.0
     """How long a client may keep the server waiting, to send or to read."""
+    max_sessions: int = 64
+    session_idle_s: float = 300.0
+    max_buffer_s: float = 600.0
+    """A realtime session's longest turn, and the most of its audio that waits for the model."""
 
     def __post_init__(self) -> None:
         if not all(key.strip() for key in self.api_keys):
@@ -38,8 +42,13 @@ class Settings:
                 raise SetupError(f"An allowed origin is * or like https://app.example.com, not {origin!r}.")
         if self.allowed_local_media_path and not self.allowed_local_media_path.is_dir():
             raise SetupError(f"The allowed local media path {self.allowed_local_media_path} is not a folder.")
-        if not 0 < self.client_timeout_s < float("inf"):
-            raise SetupError("The client timeout must be a positive number of seconds.")
+        for name, seconds in (
+            ("client timeout", self.client_timeout_s),
+            ("session idle timeout", self.session_idle_s),
+            ("session buffer", self.max_buffer_s),
+        ):
+            if not 0 < seconds < float("inf"):
+                raise SetupError(f"The {name} must be a positive number of seconds.")
 
 
 @dataclass(frozen=True)
