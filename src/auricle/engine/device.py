@@ -1,6 +1,5 @@
 """Finds the device, holds PyTorch to the plan on it, and measures what is in use."""
 
-import ctypes
 import math
 import mmap
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from auricle.engine.host import usable_cores, usable_memory_bytes
+from auricle.engine.host import trim_heap, usable_cores, usable_memory_bytes
 from auricle.engine.plan import CUDA_CONTEXT_BYTES, Plan
 from auricle.errors import SetupError
 from auricle.hardware import Hardware
@@ -108,5 +107,4 @@ class PoolMemory:
         """Gives the host back what the pool and the allocator hold. Only while no page is in use."""
         if self._mapping is not None:
             self._mapping.madvise(mmap.MADV_DONTNEED)
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory until asked.
-            trim(0)
+        trim_heap()

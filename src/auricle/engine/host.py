@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use, inside a container or out of one."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -30,6 +31,12 @@ def usable_cores() -> int:
 def usable_memory_bytes() -> int:
     limits = [*_cgroup_values("memory", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory until it is asked to give it back."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroup_values(controller: str, filename: str) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """The ASGI app. Its lifespan starts and closes the model, so any ASGI host can run it."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
 
+import psutil
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -12,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import auricle
 from auricle.api.service import Service
+from auricle.engine.host import trim_heap
 from auricle.server import audio, chat, metrics, models, page
 from auricle.server.door import Door
 from auricle.server.errors import Failure, describe
@@ -20,6 +23,8 @@ from auricle.server.openapi import document
 from auricle.server.realtime import route as realtime
 from auricle.server.settings import Settings
 from auricle.server.state import service_of
+
+TRIM_EVERY_S = 0.5
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -64,12 +69,23 @@ def _middleware(settings: Settings, meters: metrics.Metrics) -> list[Middleware]
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     settings: Settings = app.state.settings
     service = await Service.start(settings.model, settings.engine, settings.limits, serving=True)
+    trimming = asyncio.create_task(_trim_when_idle(service))
     try:
         app.state.service = service
         app.state.metrics.watch(service)
         yield
     finally:
+        trimming.cancel()
         await service.close()
+
+
+async def _trim_when_idle(service: Service) -> None:
+    process, trimmed_bytes = psutil.Process(), 0
+    while True:
+        await asyncio.sleep(TRIM_EVERY_S)
+        if not service.memory.used_bytes and process.memory_info().rss != trimmed_bytes:
+            trim_heap()
+            trimmed_bytes = process.memory_info().rss
 
 
 async def _routing_error(request: Request, error: Exception) -> Response:
