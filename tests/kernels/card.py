@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from auricle.audit.tracer import tensors_in
-from auricle.engine import graphs
 from auricle.engine.device import imagine_card
 from auricle.engine.planner import make_plan
 from auricle.engine.runner import Runner
@@ -52,7 +51,7 @@ class Card(TorchDispatchMode):
         monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs))
         monkeypatch.setattr(torch.Tensor, "is_cuda", torch.Tensor.is_meta, raising=False)
         monkeypatch.setattr(Precision, "is_cuda", property(lambda precision: precision.device != "cpu"))
-        monkeypatch.setattr(graphs, "_recorder", lambda device: self._record)
+        monkeypatch.setattr("auricle.engine.runner.make_recorder", lambda device: self._record)
         monkeypatch.setattr(F, "scaled_dot_product_attention", _fused_attention)
         monkeypatch.setattr(
             DummyWeights, "take", lambda _, name, *shape: torch.empty(shape, dtype=torch.half)

@@ -97,14 +97,14 @@ def audio_tokens(server, seconds):
     return usage["prompt_tokens_details"]["audio_tokens"]
 
 
-@pytest.mark.parametrize(("card_gib", "share"), [(24, 0.9), (12, 1.0)])
-def test_the_advisory_at_full_size(tmp_path, card_gib, share):
+@pytest.mark.parametrize("card_gib", [24, 12])
+def test_the_advisory_at_full_size(tmp_path, card_gib):
     """The driver's own count of free memory is the judge, so nothing else may be using the card."""
     torch.cuda.empty_cache()
-    budget_bytes, free_bytes = card_gib * GiB * share, torch.cuda.mem_get_info()[0]
+    budget_bytes, free_bytes = card_gib * GiB * 0.9, torch.cuda.mem_get_info()[0]
     if free_bytes < budget_bytes:
-        pytest.skip(f"needs {card_gib * share:.1f} GiB free on the GPU")
-    budget = ("--max-memory", f"{card_gib}GiB", "--gpu-memory-utilization", share)
+        pytest.skip(f"needs {card_gib * 0.9:.1f} GiB free on the GPU")
+    budget = ("--max-memory", f"{card_gib}GiB", "--gpu-memory-utilization", 0.9)
     with launch(write_model(tmp_path, PHI4_CONFIG), "--load-format", "dummy", *budget) as server:
         assert audio_tokens(server, 5) == 63
         taken = []

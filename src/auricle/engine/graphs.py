@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from auricle.engine.plan import ENCODER_GRAPH_ROWS, Plan
+from auricle.engine.plan import Plan
 from auricle.models.network import Batch, Network
+from auricle.models.phi4.encoder import Encoder
 from auricle.models.phi4.network import Phi4
 from auricle.models.spec import Geometry
 from auricle.ops.conformer import Packing
@@ -18,7 +19,10 @@ from auricle.ops.layout import PAGE_TOKENS, pages_for
 from auricle.ops.paged import PageLists, Span
 
 Step = Callable[[], Tensor]
+Recorder = Callable[[Step], Step]
 
+# Larger batches of Phi-4's conformer keep a GPU busy without a graph.
+ENCODER_GRAPH_ROWS = (64, 128, 256, 512, 1024)
 ENCODER_GRAPH_WINDOWS = 16
 
 
@@ -41,7 +45,7 @@ class Graph:
         return self._result
 
 
-def _recorder(device: torch.device) -> Callable[[Step], Step]:
+def make_recorder(device: torch.device) -> Recorder:
     """Off a GPU a graph is a plain call, which lets the kernels' interpreter test all but the recording."""
     if device.type != "cuda":
         return lambda step: step
@@ -70,11 +74,12 @@ class DecodeGraphs:
     """A graph for each of the plan's sizes. A batch is padded to the next."""
 
     @torch.inference_mode()
-    def __init__(self, network: Network, geometry: Geometry, plan: Plan, cache: Tensor) -> None:
+    def __init__(
+        self, network: Network, geometry: Geometry, plan: Plan, cache: Tensor, record: Recorder
+    ) -> None:
         self._sizes = plan.graph_sizes
         self._inputs: dict[int, dict[str, Input]] = {}
         self._steps: dict[tuple[int, bool], Step] = {}
-        record = _recorder(cache.device)
         for size in reversed(self._sizes):
             batch = _padding(size, geometry, plan, cache.device)
             self._inputs[size] = {name: Input(tensor) for name, tensor in _tensors(batch).items()}
@@ -126,12 +131,12 @@ class StackGraphs:
     """Stands in for the conformer's blocks. Rows and windows beyond the batch's touch none of its own."""
 
     @torch.inference_mode()
-    def __init__(self, stack: Callable[[Tensor, Packing], Tensor], width: int, like: Tensor) -> None:
-        self._stack = stack
-        self._x = like.new_zeros(ENCODER_GRAPH_ROWS[-1], width)
+    def __init__(self, encoder: Encoder, record: Recorder) -> None:
+        self._stack = stack = encoder.stack
+        like = encoder.subsampler.first.weight
+        self._x = like.new_zeros(ENCODER_GRAPH_ROWS[-1], encoder.config.width)
         self._offsets = like.new_zeros(ENCODER_GRAPH_ROWS[-1], dtype=torch.int32)
         self._starts = like.new_zeros(ENCODER_GRAPH_WINDOWS + 1, dtype=torch.int32)
-        record = _recorder(like.device)
         self._steps = {
             rows: record(partial(stack, self._x[:rows], Packing((), self._starts, self._offsets[:rows])))
             for rows in reversed(ENCODER_GRAPH_ROWS)
@@ -147,9 +152,7 @@ class StackGraphs:
         return self._steps[ENCODER_GRAPH_ROWS[bisect_left(ENCODER_GRAPH_ROWS, rows)]]()[:rows]
 
 
-def record_encoder(network: Network) -> None:
+def record_encoder(network: Network, record: Recorder) -> None:
     """Only Phi-4's: Whisper's attention has a shape for each mix of windows."""
     if isinstance(network, Phi4):
-        encoder = network.encoder
-        stack = StackGraphs(encoder.stack, encoder.config.width, encoder.subsampler.first.weight)
-        network.encoder = replace(encoder, stack=stack)
+        network.encoder = replace(network.encoder, stack=StackGraphs(network.encoder, record))

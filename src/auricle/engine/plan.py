@@ -7,8 +7,6 @@ from auricle.sizes import MiB
 
 # What CUDA takes of a card outside PyTorch's allocator: the context, kernels' code and library handles.
 CUDA_CONTEXT_BYTES = 640 * MiB
-# Batches of up to this many rows replay a graph of Phi-4's conformer. Larger ones keep a GPU busy without.
-ENCODER_GRAPH_ROWS = (64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ USUAL_CHAT_TOKENS = 8192
 SAMPLER_BYTES_A_LOGIT = 48
 # Freed blocks that the allocator holds but cannot reuse, as a share of a step's tensors.
 ALLOCATOR_SLACK = 0.25
+# cuBLAS's workspace on the recording stream and the encoder's graphs; then a decode size's inputs and results.
+GRAPH_BYTES, GRAPH_BYTES_A_SIZE = 40 * MiB, 4 * MiB
 
 
 def make_plan(spec: Spec, hardware: Hardware, options: EngineOptions, limits: Limits) -> Plan:
@@ -118,7 +120,8 @@ def _smallest_plan(
         "requests": MIN_QUEUE_BYTES,
     }
     if graph_sizes:
-        device_parts["graphs"] = spec.decoder_bytes(precision, step.sequences) + 4 * MiB * len(graph_sizes)
+        device_parts["graphs"] = GRAPH_BYTES + GRAPH_BYTES_A_SIZE * len(graph_sizes)
+        device_parts["graphs"] += spec.decoder_bytes(precision, step.sequences)
     if hardware.is_cuda:
         host_parts["engine process"] = hardware.runtime_bytes
     return Plan(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from auricle.engine.device import PoolMemory
-from auricle.engine.graphs import DecodeGraphs, record_encoder
+from auricle.engine.graphs import DecodeGraphs, make_recorder, record_encoder
 from auricle.engine.job import Opened, Token
 from auricle.engine.plan import Plan
 from auricle.engine.progress import Progress
@@ -34,8 +34,9 @@ class Runner:
         self._spool_fd = spool_fd
         self._graphs = None
         if plan.graph_sizes:
-            self._graphs = DecodeGraphs(network, geometry, plan, self.memory.cache)
-            record_encoder(network)
+            record = make_recorder(self._device)
+            record_encoder(network, record)
+            self._graphs = DecodeGraphs(network, geometry, plan, self.memory.cache, record)
 
     @torch.inference_mode()
     def run(self, work: Work) -> list[Token | Opened]:
