@@ -26,6 +26,11 @@ def test_growth(sizes, num_bytes, growth):
     assert growth_of(sizes, list(map(num_bytes, sizes))) == growth
 
 
+def test_a_tile_that_fills_is_flat_but_windows_that_repeat_are_linear():
+    assert growth_of([4_000, 20_000, 60_000], [789, 864, 938]) == "flat"
+    assert growth_of([2_000, 4_000, 8_000], [250**2, 500**2, 2 * 500**2]) == "linear"
+
+
 def test_the_peak_names_its_operation_line_and_module():
     def forward(module, x):
         wide = x[:, None].repeat(1, 8)

@@ -90,6 +90,21 @@ def test_fake_equals_real_for_a_model_that_is_initialised_copied_and_converted()
     assert fake == usage()
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_stock_transformer_shows_its_attention_matrix(padded):
+    def usage(nested):
+        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+        model, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=nested).eval(), torch.ones(1, 300, 32)
+        mask = torch.zeros(1, 300, dtype=torch.bool) if padded else None
+        with torch.no_grad():
+            return measure(lambda: model(x, src_key_padding_mask=mask))
+
+    with fake_tensors():
+        fake = usage(nested=True)
+    assert fake == usage(nested=False)
+    assert fake.peak_bytes > 4 * 300 * 300 * 4
+
+
 def test_a_terabyte_takes_no_memory():
     with fake_tensors():
         assert measure(lambda: torch.ones(2**19, 2**19)).peak_bytes == 2**40

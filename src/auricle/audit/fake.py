@@ -5,16 +5,39 @@ here, takes the few substitutions below.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, UninitializedTensorMixin
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.nn.parameter import (  # type: ignore[attr-defined]
+    UninitializedBuffer,
+    UninitializedParameter,
+    UninitializedTensorMixin,
+)
+
+
+def _split_heads(qkv: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, ...]:
+    batch, rows, width = qkv.shape
+    return qkv.new_empty(3, batch, heads, rows, width // 3 // heads).unbind()
+
+
+# The steps of `nn.MultiheadAttention`'s fast path for which PyTorch has no shape rule.
+_SHAPE_RULES: dict[object, Callable[..., object]] = {
+    torch.ops.aten._transform_bias_rescale_qkv.default: _split_heads,
+    torch.ops.aten._masked_softmax.default: lambda scores, *_: torch.empty_like(scores),
+}
+
+
+def _dispatch(mode: FakeTensorMode, func: Any, types: Any, args: Any, kwargs: Any) -> object:
+    if func not in _SHAPE_RULES:
+        return FakeTensorMode.dispatch(mode, func, types, args, kwargs)
+    with mode:
+        return _SHAPE_RULES[func](*args)
 
 
 @cache
@@ -24,7 +47,13 @@ def _mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     # The ShapeEnv lets `.item()` and `nonzero` return symbols, so only a branch on a value fails.
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    # A fallback kernel would learn a shape by running at full size on real zeros.
+    mode = FakeTensorMode(
+        shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True, allow_fallback_kernels=False
+    )
+    # Not a subclass, because operators such as flex_attention look their rules up by the mode's exact type.
+    vars(mode)["dispatch"] = partial(_dispatch, mode)
+    return mode
 
 
 @contextmanager
@@ -34,10 +63,12 @@ def fake_tensors() -> Iterator[None]:
         _mode(),
         # It logs a traceback for each error that it also raises.
         patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
-        patch.object(torch.utils, "swap_tensors", _replace_weight),
+        patch.object(torch.utils, "swap_tensors", _become),
         patch.object(Tensor, "__deepcopy__", _copy),
         # This initialiser samples until it likes the values.
         patch.object(nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor),
+        # `nn.TransformerEncoder` reads its mask to skip padding. The worst case is to skip none.
+        patch.object(torch, "_nested_tensor_from_mask_left_aligned", lambda *_: False),
         # A lazy module's placeholder cannot be fake, so it is real and empty until it gets its shape.
         _on_real_tensors(UninitializedParameter, "__new__"),
         _on_real_tensors(UninitializedBuffer, "__new__"),
@@ -47,10 +78,10 @@ def fake_tensors() -> Iterator[None]:
         yield
 
 
-def _replace_weight(old: FakeTensor, new: FakeTensor) -> None:
+def _become(old: Tensor, new: Tensor) -> None:
     """`Module.to` swaps fake weights, which PyTorch refuses because the mode refers to them weakly."""
-    old.data = new
-    old.fake_device = new.fake_device
+    old.__class__, old.__dict__ = type(new), vars(old) | vars(new)
+    torch._C._swap_tensor_impl(old, new)
 
 
 def _copy(tensor: Tensor, memo: object) -> Tensor:
@@ -69,5 +100,4 @@ def _materialize(lazy: Tensor, shape: Any, device: Any = None, dtype: Any = None
     weight = torch.empty(shape, device=device or lazy.device, dtype=dtype or lazy.dtype)
     if isinstance(lazy, UninitializedParameter):
         weight = nn.Parameter(weight, lazy.requires_grad)
-    lazy.__class__, lazy.__dict__ = FakeTensor, dict(vars(weight))
-    torch._C._swap_tensor_impl(lazy, weight)
+    _become(lazy, weight)

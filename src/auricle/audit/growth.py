@@ -11,6 +11,7 @@ GROWTHS: tuple[Growth, ...] = ("flat", "linear", "quadratic")
 
 # Below this exponent, ten times the input adds under 5%.
 _FLAT_EXPONENT = 0.02
+_LINEAR_EXPONENT = 0.5
 _QUADRATIC_EXPONENT = 1.5
 
 
@@ -28,5 +29,8 @@ def growth_of(sizes: Sequence[int], num_bytes: Sequence[int]) -> Growth:
         # A constant term would drag the exponent down, but is gone from the slopes.
         slope = (more - less) / (larger - smaller)
         earlier_slope = (less - num_bytes[-3]) / (smaller - sizes[-3])
-        exponent = 1 + log(slope / earlier_slope) / log((larger + smaller) / (smaller + sizes[-3]))
+        bend = 1 + log(slope / earlier_slope) / log((larger + smaller) / (smaller + sizes[-3]))
+        if max(exponent, bend) < _LINEAR_EXPONENT:
+            return "flat"  # It is levelling off, as a tile of fixed size does once it is full.
+        exponent = bend
     return "quadratic" if exponent >= _QUADRATIC_EXPONENT else "linear"

@@ -10,12 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from auricle.errors import AuricleError
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# The fast paths of `nn.TransformerEncoderLayer` and `nn.MultiheadAttention`.
+_WHOLE_LAYERS = (
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten._native_multi_head_attention.default,
+)
 
 
 class UnboundedShape(AuricleError):
@@ -74,10 +79,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(func):
-            # Inference mode hands these over whole, which would hide, say, unfused attention's matrix.
+        if (kernel := _kernel_to_enter(func, args)) is not None:
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(kernel, *args, **kwargs)
         # `torch.tensor` and `from_numpy` allocate first, and then announce the tensor as a view of itself.
         announced = func is torch.ops.aten.lift_fresh.default
         if getattr(func, "is_view", False) and not announced:
@@ -184,9 +188,16 @@ def _upper_bound(size: int | torch.SymInt) -> int:
     return int(bound)
 
 
+def _kernel_to_enter(func: object, args: Any) -> DispatchKey | None:
+    """For an operation that is a sequence of others. Taken whole, it could hide an attention matrix."""
+    if func in _WHOLE_LAYERS and args[0].device.type == "cpu" and not args[0].is_nested:
+        return DispatchKey.CPU
+    return DispatchKey.CompositeImplicitAutograd if _is_composite(func) else None
+
+
 @cache
 def _is_composite(func: object) -> bool:
-    """The operation is only ever a sequence of other operations."""
+    """Autograd takes these apart before a mode sees them, but inference mode does not."""
     if not isinstance(func, OpOverload) or not torch._C._dispatch_has_kernel(func.name()):
         return False
     kernels = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
