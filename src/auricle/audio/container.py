@@ -93,12 +93,14 @@ class Track:
         self._bytes_from_first_packet = 0
 
     def _open(self, headerless: str) -> InputContainer:
-        is_guessed = not headerless or self.file.has_tag_at(0)
-        demuxers = f"{SIGNED_DEMUXERS},{GUESSED_DEMUXERS}" if is_guessed else SIGNED_DEMUXERS
+        options = {"format_whitelist": SIGNED_DEMUXERS, "ignore_length": f"{self._wav.is_understated:d}"}
+        if not headerless or self.file.has_tag_at(0):
+            options["format_whitelist"] += f",{GUESSED_DEMUXERS}"
+        if self.file.peek(8, 4) == b"WAVE":
+            # Looking for a surround stream hidden in the samples takes longer than decoding a short clip.
+            options["max_probe_packets"] = "4"
         try:
-            return self._open_as(
-                None, format_whitelist=demuxers, ignore_length=f"{self._wav.is_understated:d}"
-            )
+            return self._open_as(None, **options)
         except MemoryError:
             raise
         except av.FFmpegError as error:
@@ -162,7 +164,8 @@ class Track:
                 yield packet
             elif has_complained:
                 num_errors += 1
-        self.is_cut_off |= num_errors > 0 or (is_short and self.format in PACKET_SIZED_FORMATS)
+        is_hollow = self.stream.frames > 0 and not self._bytes_from_first_packet
+        self.is_cut_off |= num_errors > 0 or is_hollow or (is_short and self.format in PACKET_SIZED_FORMATS)
 
     def close(self) -> None:
         self._container.close()

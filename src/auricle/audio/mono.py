@@ -14,7 +14,7 @@ MIN_RATE, MAX_RATE = 1_000, 768_000
 MAX_CHANNELS = 64
 WINDOWS_PER_S = 8
 # Frames are converted in batches: one call to numpy costs more than decoding a frame does.
-BATCH_WINDOWS, BATCH_VALUES = 16, 2**18
+BATCH_WINDOWS, BATCH_VALUES = 16, 2**16
 MAX_BLOCK_SAMPLES = BATCH_WINDOWS * SAMPLE_RATE // WINDOWS_PER_S + 1024
 OPPOSITE_CORRELATION = -0.7
 # Lossy codecs overshoot full scale a little; only garbage goes further.
