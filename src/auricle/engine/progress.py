@@ -3,8 +3,17 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from auricle.engine.job import FinishReason, Job, Opened, Opening, Token, Update
+
+
+@lru_cache(maxsize=8)
+def _shared_array(tokens: tuple[int, ...]) -> NDArray[np.int64]:
+    return np.array(tokens, np.int64)
 
 
 class Progress:
@@ -20,10 +29,17 @@ class Progress:
         self.finish: FinishReason | None = None
         self.first_token_at: float | None = None
         self._opened: Opened | None = None
+        self._banned = _shared_array(job.sampling.banned)
+        self._banned_at_first = _shared_array(job.sampling.banned + job.sampling.banned_first)
 
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.output_start
+
+    @property
+    def banned(self) -> NDArray[np.int64]:
+        """For the next token. Jobs with the same bans share one array, as Whisper's has 1,700 tokens."""
+        return self._banned_at_first if self.num_output == 0 else self._banned
 
     def open(self, opened: Opened) -> None:
         self._extend([opened.choice, *(self.opening.then if self.opening else ())])

@@ -47,6 +47,7 @@ def pick(logits: Tensor, rows: Sequence[Progress]) -> Picks:
     options = [row.job.sampling for row in rows]
     _penalise_repeats(logits, rows)
     _add_biases(logits, rows)
+    _ban(logits, rows)
     if any(option.temperature >= MIN_TEMPERATURE for option in options):
         _randomise(logits, rows)
     token_ids = logits.max(-1, keepdim=True).indices
@@ -79,8 +80,7 @@ def _biases(row: Progress) -> dict[int, float]:
             biases[token] = (
                 biases.get(token, 0) - options.presence_penalty - options.frequency_penalty * count
             )
-    banned = options.banned + options.banned_first if row.num_output == 0 else options.banned
-    return biases | dict.fromkeys(banned, -math.inf)
+    return biases
 
 
 def _add_biases(logits: Tensor, rows: Sequence[Progress]) -> None:
@@ -92,6 +92,17 @@ def _add_biases(logits: Tensor, rows: Sequence[Progress]) -> None:
     if places:
         index_tensor = _to_device(places, np.int64, logits)
         logits.view(-1).index_add_(0, index_tensor, _to_device(amounts, np.float32, logits))
+
+
+def _ban(logits: Tensor, rows: Sequence[Progress]) -> None:
+    alike: dict[int, list[int]] = {}
+    for index, row in enumerate(rows):
+        if len(row.banned):
+            alike.setdefault(id(row.banned), []).append(index)
+    for indices in alike.values():
+        starts = _to_device(indices, np.int64, logits)[:, None] * logits.shape[1]
+        places = starts + _to_device(rows[indices[0]].banned, np.int64, logits)
+        logits.view(-1).index_fill_(0, places.flatten(), -math.inf)
 
 
 def _randomise(logits: Tensor, rows: Sequence[Progress]) -> None:

@@ -19,17 +19,19 @@ def make_attention(precision: Precision) -> Attention:
     return _by_head if may_round and not precision.is_cuda and onednn.has_bfloat16_unit() else _fused
 
 
-def key_bias(like: Tensor, num_keys: int, thinning: Thinning | None) -> Tensor | None:
+def key_bias(
+    num_keys: int, thinning: Thinning | None, dtype: torch.dtype, device: torch.device
+) -> Tensor | None:
     """[1, num_keys], to be added to scores. None where every key stands for itself alone."""
     if thinning is None or num_keys == thinning.full_keys:
         return None
-    bias = like.new_zeros(1, num_keys)
+    bias = torch.zeros(1, num_keys, dtype=dtype, device=device)
     bias[:, -thinning.thinned_keys :] = thinning.log_weight(num_keys)
     return bias
 
 
 def _fused(qkv: Tensor, thinning: Thinning) -> Tensor:
-    bias = key_bias(qkv, qkv.shape[1], thinning)
+    bias = key_bias(qkv.shape[1], thinning, qkv.dtype, qkv.device)
     return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), bias).transpose(1, 2)
 
 

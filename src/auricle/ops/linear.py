@@ -71,9 +71,9 @@ class WeightOnlyLinear(Linear):
         if x.dim() != 2:
             return self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
         if self.row_count == "few" or (self.row_count == "any" and x.shape[0] <= _FEW_INT8_ROWS):
-            y = torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.weight, self.scales).float()
-        else:
-            y = _widened_product(x, self.weight).mul_(self.scales.float())
+            y = torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.weight, self.scales)
+            return y.float() if self.bias is None else self.bias + y
+        y = _widened_product(x, self.weight).mul_(self.scales.float())
         return y if self.bias is None else y.add_(self.bias)
 
     def rows(self, index: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from auricle.ops.thinning import Thinning
 
 # The kernel behind `scaled_dot_product_attention`, which also gives what merging tiles needs.
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
+# Up to this many keys, a step costs what its calls cost, and the fewest calls win.
+_FEW_KEYS = 192
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class KernelTables:
     max_queries: int
 
 
+class NarrowView(NamedTuple):
+    """One span, for a pool seen as [kv_heads * slots, head_dim]."""
+
+    rows: Tensor
+    """Head by head."""
+    head_starts: Tensor
+    bias: Tensor
+
+
 @dataclass(frozen=True)
 class PageLists:
     """The spans of a step, in the order of its packed queries. Each view is built once for all layers."""
@@ -69,16 +81,20 @@ class PageLists:
         """A slice where a span's pages are consecutive, so that indexing with it copies nothing."""
         return [_slots(span.pages, 0, span.num_keys, self.device) for span in self.spans]
 
-    def head_rows(self, index: int, heads: int, num_slots: int) -> tuple[Tensor, Tensor]:
-        """A span's rows, head by head, in a pool seen as [heads * slots, head_dim], and each head's first."""
-        if index not in self._head_rows:
+    def narrow_view(self, index: int, heads: int, num_slots: int, thinning: Thinning | None) -> NarrowView:
+        if index not in self._narrow_views:
             span, head = self.spans[index], np.arange(heads)
             rows = head[:, None] * num_slots + slots_of(span.pages, 0, span.num_keys)
-            self._head_rows[index] = torch.from_numpy(rows.ravel()), torch.from_numpy(head * span.num_keys)
-        return self._head_rows[index]
+            bias = key_bias(span.num_keys, thinning, torch.float32, self.device)
+            self._narrow_views[index] = NarrowView(
+                torch.from_numpy(rows.ravel()),
+                torch.from_numpy(head * span.num_keys),
+                torch.zeros(1) if bias is None else bias,
+            )
+        return self._narrow_views[index]
 
     @cached_property
-    def _head_rows(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def _narrow_views(self) -> dict[int, NarrowView]:
         return {}
 
 
@@ -105,16 +121,18 @@ def paged_attention(
     With `causal`, a span's queries are its last keys. Each span is computed alone, so its result depends
     neither on the other spans nor on where its pages lie.
     """
-    is_narrow = cache.dtype == torch.float16 and queries.shape[1] == cache.shape[1]
+    is_ungrouped = queries.shape[1] == cache.shape[1]
+    owns = queries.split([span.num_queries for span in lists.spans]) if len(lists.spans) > 1 else [queries]
     results = []
-    start = 0
-    for index, span in enumerate(lists.spans):
-        own = queries[start : start + span.num_queries]
-        if is_narrow and span.num_queries == 1 and span.num_keys <= TILE_KEYS:
+    for index, (own, span) in enumerate(zip(owns, lists.spans, strict=True)):
+        is_step = is_ungrouped and span.num_queries == 1
+        if is_step and span.num_keys <= _FEW_KEYS and thinning is None:
+            keys, values = cache[:, None, :, lists.key_slots[index]].float().unbind()
+            results.append(_flash(own.float().unsqueeze(2), keys, values)[0].squeeze(2))
+        elif is_step and span.num_keys <= TILE_KEYS and cache.dtype == torch.float16:
             results.append(_attend_narrow(own, cache, lists, index, thinning))
         else:
             results.append(_attend_in_tiles(own, cache, span, causal, thinning))
-        start += span.num_queries
     return (torch.cat(results) if len(results) > 1 else results[0]).to(queries.dtype).contiguous()
 
 
@@ -123,14 +141,11 @@ def _attend_narrow(
 ) -> Tensor:
     """One query to a float16 cache, which is read once and never widened: such a step waits for memory."""
     _, heads, num_slots, head_dim = cache.shape
-    scaled = (query * head_dim**-0.5).half().view(heads, 1, head_dim)
-    scores = (cache[0, :, lists.key_slots[index]] * scaled).sum(-1)
-    if thinning:
-        scores[:, -thinning.thinned_keys :].add_(thinning.log_weight(scores.shape[1]))
-    weights = scores.softmax(-1).view(-1)
-    rows, starts = lists.head_rows(index, heads, num_slots)
+    rows, starts, bias = lists.narrow_view(index, heads, num_slots, thinning)
+    products = (cache[0, :, lists.key_slots[index]] * query.half().transpose(0, 1)).sum(-1)
+    weights = torch.add(bias, products, alpha=head_dim**-0.5).softmax(-1).half().view(-1)
     sums = torch.embedding_bag(cache[1].view(-1, head_dim), rows, starts, per_sample_weights=weights)
-    return sums[0][None]
+    return sums[0].unsqueeze(0)
 
 
 def _attend_in_tiles(
@@ -139,7 +154,7 @@ def _attend_in_tiles(
     """Fused attention over a tile of keys at a time, merged by each tile's share of the softmax."""
     # [kv_heads, heads of a group, queries, head_dim]: a group's heads share their keys without a copy.
     grouped = queries.float().unflatten(1, (cache.shape[1], -1)).permute(1, 2, 0, 3).contiguous()
-    bias = key_bias(grouped, span.num_keys, thinning)
+    bias = key_bias(span.num_keys, thinning, grouped.dtype, grouped.device)
     seen_by_all = span.num_keys - span.num_queries if causal and span.num_queries > 1 else span.num_keys
 
     def attend(start: int, stop: int) -> tuple[Tensor, Tensor]:
