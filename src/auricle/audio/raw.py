@@ -1,5 +1,7 @@
 """The headerless formats of live audio. They need no demuxer, so they are decoded in this process."""
 
+from typing import cast
+
 import av
 import numpy as np
 
@@ -22,7 +24,7 @@ class RawDecoder:
         if media_type not in FORMATS:
             raise InvalidRequest(f"The audio format must be one of {', '.join(FORMATS)}.", "format")
         codec, self._rate, self._sample_bytes = FORMATS[media_type]
-        self._codec = av.CodecContext.create(av.Codec(codec, "r"))
+        self._codec = cast(av.AudioCodecContext, av.CodecContext.create(codec, "r"))
         self._codec.sample_rate, self._codec.layout = self._rate, "mono"
         self._resampler = Resampler(self._rate)
         self._partial_sample = b""

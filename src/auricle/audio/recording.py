@@ -113,7 +113,6 @@ class Timeline:
         start_s, codec, gaps = self._clock_s, track.stream.codec_context, gap_finder(track)
         # The empty packet drains the codec.
         drain = av.Packet()
-        drain.time_base = track.stream.time_base
         for packet, following in pairwise(chain(track.packets(), [drain, drain])):
             try:
                 frames = codec.decode(packet)

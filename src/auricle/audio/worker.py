@@ -88,7 +88,8 @@ def serve(connection: socket.socket) -> None:
         if status.done:
             recordings.pop(number).close()
         text = json.dumps(asdict(status)).encode()
-        connection.sendall(b"".join([REPLY_SIZES.pack(len(text), sum(map(len, blocks))), text, *blocks]))
+        sizes = REPLY_SIZES.pack(len(text), sum(map(len, blocks)))
+        connection.sendall(b"".join([sizes, text, *(block.data for block in blocks)]))
 
 
 def die_with_parent() -> None:
