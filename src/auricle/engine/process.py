@@ -9,6 +9,7 @@ from typing import Any
 
 from auricle.engine import wire
 from auricle.errors import SetupError
+from auricle.sizes import MiB
 
 # Defaults for the engine's process; the user's own settings win.
 ENVIRONMENT = {
@@ -16,6 +17,14 @@ ENVIRONMENT = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     # numpy only builds indices here, and its BLAS threads would compete with PyTorch's.
     "OPENBLAS_NUM_THREADS": "1",
+    # Threads spin across the gaps within a step, but soon sleep when another process has a partner's core.
+    "GOMP_SPINCOUNT": "10000",
+    # glibc reuses a step's tensors, rather than unmap them and fault them in again. Idle, the engine trims.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * MiB),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * MiB),
+    # oneDNN compiles a kernel for every shape, and by default keeps a thousand in each of two caches.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
 }
 
 

@@ -50,10 +50,17 @@ def pick(logits: Tensor, rows: Sequence[Progress]) -> Picks:
     _ban(logits, rows)
     if any(option.temperature >= MIN_TEMPERATURE for option in options):
         _randomise(logits, rows)
-    token_ids = logits.max(-1, keepdim=True).indices
+    token_ids = _largest(logits)
     if num_top := min(max(option.top_logprobs for option in options), logits.shape[1]):
         token_ids = torch.cat((token_ids, logprobs.topk(num_top).indices), 1)
     return Picks(rows, token_ids, logprobs.gather(1, token_ids), _opening_logprobs(logprobs, rows))
+
+
+def _largest(logits: Tensor) -> Tensor:
+    """[rows, 1]. On a CPU numpy's search is vectorised, and PyTorch's is not."""
+    if logits.is_cpu:
+        return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
+    return logits.max(1, keepdim=True).indices
 
 
 def _to_device(values: ArrayLike, dtype: type[np.generic], like: Tensor) -> Tensor:
