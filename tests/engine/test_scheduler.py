@@ -84,6 +84,14 @@ def test_an_hour_of_audio_does_not_stall_a_short_clip():
     assert 0 < hour.num_cached < 5000
 
 
+def test_a_long_prompt_takes_a_whole_step_only_while_nobody_decodes():
+    scheduler = Scheduler(StepBudget(6, 4100, 4000, 4), num_pages=400)
+    scheduler.add(chat(0, 1, output=2))
+    scheduler.add(chat(1, 20_000))
+    windows = [len(run_step(scheduler)[0][-1].windows) for _ in range(3)]
+    assert windows == [7, 2, 8]
+
+
 def test_a_stream_of_small_jobs_does_not_starve_a_large_one():
     scheduler = Scheduler(BUDGET, num_pages=20)
     scheduler.add(chat(0, rows=0, output=4))

@@ -30,7 +30,7 @@ USUAL_CHAT_TOKENS = 8192
 SAMPLER_BYTES_A_LOGIT = 48
 # Freed blocks that the allocator holds but cannot reuse, as a share of a step's tensors.
 ALLOCATOR_SLACK = 0.25
-# cuBLAS's workspace on the recording stream and the encoder's graphs; then a decode size's inputs and results.
+# cuBLAS's workspace on the recording stream and the encoder's graphs; then each size's inputs and results.
 GRAPH_BYTES, GRAPH_BYTES_A_SIZE = 40 * MiB, 4 * MiB
 
 

@@ -14,6 +14,9 @@ from auricle.ops.layout import pages_for
 HEADROOM_TOKENS = 512
 # How many younger jobs may pass one that waits for pages, before they wait behind it.
 MAX_OVERTAKES = 64
+# Beside decodes, a prompt advances by at most two windows a step: deep into a long one, each token is costly,
+# and the decodes' next tokens wait for them all.
+TOKENS_BESIDE_DECODES = 1024
 
 
 @dataclass(eq=False)
@@ -82,10 +85,11 @@ class Scheduler:
         self._grow()
         self._admit()
         tokens_left, rows_left = self.budget.tokens, self.budget.encoder_rows
+        most_tokens = TOKENS_BESIDE_DECODES if any(map(_decodes, self.running)) else tokens_left
         chunks = []
         # Decodes go first. Prefills take turns, so a long recording never holds up a short one.
         for entry in sorted(self.running, key=lambda entry: (not _decodes(entry), entry.last_step)):
-            chunk = _next_chunk(entry, tokens_left, rows_left)
+            chunk = _next_chunk(entry, min(tokens_left, most_tokens), rows_left)
             if chunk.stop > chunk.start:
                 chunks.append(chunk)
                 entry.last_step = self._step
