@@ -2,14 +2,18 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from auricle.models.checkpoint import Checkpoint
 from auricle.models.phi4.spec import Phi4Spec
+from auricle.models.whisper.spec import WhisperSpec
 from auricle.options import EngineOptions
+
+S = TypeVar("S")
 
 PHI4_CONFIG: dict[str, Any] = {
     "model_type": "phi4mm",
@@ -94,6 +98,14 @@ def write_model(folder: Path, config: dict[str, Any]) -> Path:
 
 
 def phi4_spec(config: dict[str, Any] = PHI4_CONFIG) -> Phi4Spec:
+    return _read(Phi4Spec.read, config)
+
+
+def whisper_spec(config: dict[str, Any] = WHISPER_CONFIG) -> WhisperSpec:
+    return _read(WhisperSpec.read, config)
+
+
+def _read(read: Callable[[Checkpoint, EngineOptions], S], config: dict[str, Any]) -> S:
     with tempfile.TemporaryDirectory(prefix="auricle-") as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        return Phi4Spec.read(Checkpoint.open(folder), EngineOptions())
+        return read(Checkpoint.open(folder), EngineOptions())

@@ -12,6 +12,8 @@ from auricle.cli.audit import audit
 from auricle.cli.bench_accuracy import accuracy
 from auricle.cli.bench_cpu import cpu
 from auricle.cli.bench_phi4_cpu import phi4_cpu
+from auricle.cli.bench_gpu import gpu
+from auricle.cli.bench_realtime import realtime
 from auricle.cli.bench_soak import soak
 from auricle.cli.plan import plan
 from auricle.cli.serve import serve
@@ -30,6 +32,8 @@ app.command()(audit)
 bench.command()(accuracy)
 bench.command()(cpu)
 bench.command()(phi4_cpu)
+bench.command()(gpu)
+bench.command()(realtime)
 bench.command()(soak)
 app.add_typer(bench, name="bench")
 
