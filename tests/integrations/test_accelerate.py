@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from auricle.audit import fake_tensors, measure
 from auricle.bench.full_size import PHI4_CONFIG
 from auricle.bench.native_phi4 import native_config
 from auricle.bench.vllm_tower import build_tower
+from auricle.integrations import replay
 from auricle.sizes import MiB
 from tests.integrations.towers import VLLM_DIRS, vllm_tower
 from tests.tiny_phi4 import TOKEN_IDS, native_model, tiny_config
@@ -137,6 +139,30 @@ def test_a_copy_runs_on_its_own_weights(model, original, duplicate):
     twin = duplicate(encoder_of(model))
     encoder_of(model).embed.out.weight.zero_()
     assert_same_encoding(twin, encoder_of(original))
+
+
+def test_graphs_are_recorded_once_the_weights_stand_still(model, original, monkeypatch):
+    recordings = Mock(side_effect=lambda encoder, record: encoder.stack)
+    monkeypatch.setattr(replay, "_can_record", lambda weight: True)
+    monkeypatch.setattr(replay, "StackGraphs", recordings)
+    counts = []
+    for call in range(6):
+        if call == 3:
+            weight = encoder_of(model).encoders[1].layer_norm.weight
+            weight.data = weight.data.clone()
+        assert_same_encoding(encoder_of(model), encoder_of(original))
+        counts.append(recordings.call_count)
+    assert counts == [0, 1, 1, 1, 2, 2]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_before_and_after_graphs_are_recorded(model, original):
+    encoder = encoder_of(model).cuda()
+    for frames in (99, 203, 30, 4003, 9000):
+        expected = encoder_of(original)(features(frames)[None], None)
+        torch.testing.assert_close(
+            encoder(features(frames)[None].cuda(), None).cpu(), expected, atol=1e-2, rtol=0
+        )
 
 
 def test_autocast_does_not_mix_types(model, original):

@@ -39,6 +39,8 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(phi4mm, "get_pp_group", lambda: SimpleNamespace(world_size=1))
     for name in ("_mark_tower_model", "_mark_language_model"):
         monkeypatch.setattr(phi4mm.Phi4MMForCausalLM, name, lambda *_: nullcontext())
+    # vLLM pins this copy's memory, which takes a GPU.
+    monkeypatch.setattr("vllm.model_executor.models.phi4mm_audio.async_tensor_h2d", torch.Tensor.to)
     with torch.inference_mode():
         yield
 
@@ -46,6 +48,7 @@ def stand_ins(monkeypatch):
 @pytest.fixture
 def logged(caplog, monkeypatch):
     monkeypatch.setattr(vllm_plugin.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(vllm_plugin.logger, "propagate", False)
     caplog.set_level(logging.INFO, vllm_plugin.logger.name)
     return lambda: [r.levelname for r in caplog.records if r.name == vllm_plugin.logger.name]
 

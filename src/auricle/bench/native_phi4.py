@@ -25,6 +25,7 @@ def native_config(config: dict[str, Any], audio_token_id: int = 200011) -> Phi4M
     """The vision tower, which speech never runs, is cut to almost nothing."""
     audio = config["audio_processor"]["config"]
     rope = {name: config[name] for name in ("rope_theta", "partial_rotary_factor")}
+    rope["factor"] = config["max_position_embeddings"] / config["original_max_position_embeddings"]
     return Phi4MultimodalConfig(
         **{name: config[name] for name in _SAME_NAMES},
         rope_parameters={**config["rope_scaling"], **rope, "rope_type": "longrope"},

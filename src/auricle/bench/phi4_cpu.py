@@ -16,10 +16,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers import DynamicCache, Phi4MultimodalFeatureExtractor
 
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.spool import Samples
 from auricle.bench.full_size import phi4_spec
+from auricle.bench.native_phi4 import dummy_model
 from auricle.engine.device import detect_hardware
 from auricle.engine.host import usable_cores
 from auricle.models.network import Batch
@@ -84,10 +86,6 @@ class Ours:
 
 class Theirs:
     def __init__(self, config: dict[str, Any], dtype: DType) -> None:
-        from transformers import Phi4MultimodalFeatureExtractor
-
-        from auricle.bench.native_phi4 import dummy_model
-
         self.model = dummy_model(config, getattr(torch, dtype))
         self.extractor = Phi4MultimodalFeatureExtractor()
 
@@ -99,8 +97,6 @@ class Theirs:
         return tower.down_proj_for_speech(F.gelu(tower.up_proj_for_speech(hidden)))
 
     def stepper(self, step: Step) -> Call:
-        from transformers import DynamicCache
-
         config, cache = self.model.config, DynamicCache()
         head_dim = config.hidden_size // config.num_attention_heads
         shape = (step.sequences, config.num_key_value_heads, step.cached_tokens, head_dim)
@@ -109,7 +105,8 @@ class Theirs:
         tokens = torch.arange(step.new_tokens).repeat(step.sequences, 1)
 
         def run() -> object:
-            logits = self.model(tokens, past_key_values=cache, logits_to_keep=1).logits
+            # The cache goes by position, since its name differs between releases.
+            logits = self.model(tokens, None, None, cache, logits_to_keep=1).logits
             cache.crop(-step.new_tokens)
             return logits.argmax(-1)
 
@@ -127,7 +124,8 @@ def compare(config: dict[str, Any], part: Part, dtype: DType, repeats: int) -> I
     yield f"| Phi-4 {part} | Auricle, {sides[0][1]} | transformers, {sides[1][1]} | Speed-up |"
     yield "|---|---|---|---|"
     for name, ours_s in ours.items():
-        yield f"| {name} | {ours_s * 1e3:,.0f} ms | {theirs[name] * 1e3:,.0f} ms | {theirs[name] / ours_s:.2f}x |"
+        times = " | ".join(f"{seconds * 1e3:,.0f} ms" for seconds in (ours_s, theirs[name]))
+        yield f"| {name} | {times} | {theirs[name] / ours_s:.2f}x |"
 
 
 @torch.inference_mode()

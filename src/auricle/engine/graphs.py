@@ -1,55 +1,20 @@
 """CUDA graphs for small batches, whose hundreds of launches would take longer than their work."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from auricle.engine.plan import Plan
 from auricle.models.network import Batch, Network
-from auricle.models.phi4.encoder import Encoder
+from auricle.models.phi4.graphs import StackGraphs
 from auricle.models.phi4.network import Phi4
 from auricle.models.spec import Geometry
-from auricle.ops.conformer import Packing
+from auricle.ops.graphs import Recorder, Step
 from auricle.ops.layout import PAGE_TOKENS, pages_for
 from auricle.ops.paged import PageLists, Span
-
-Step = Callable[[], Tensor]
-Recorder = Callable[[Step], Step]
-
-# Larger batches of Phi-4's conformer keep a GPU busy without a graph.
-ENCODER_GRAPH_ROWS = (64, 128, 256, 512, 1024)
-ENCODER_GRAPH_WINDOWS = 16
-
-
-class Graph:
-    """A recorded call. Graphs that share a pool reuse the scratch of those recorded before them, so record
-    the largest first, and use a replay's result before the next replay."""
-
-    def __init__(self, step: Step, pool: Any, stream: torch.cuda.Stream) -> None:
-        self._step = step  # Keeps alive the tensors whose addresses are recorded.
-        # A plain run comes first: compiling a kernel and setting cuBLAS up are illegal while recording.
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            step()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
-            self._result = step()
-
-    def __call__(self) -> Tensor:
-        self._graph.replay()
-        return self._result
-
-
-def make_recorder(device: torch.device) -> Recorder:
-    """Off a GPU a graph is a plain call, which lets the kernels' interpreter test all but the recording."""
-    if device.type != "cuda":
-        return lambda step: step
-    return partial(Graph, pool=torch.cuda.graph_pool_handle(), stream=torch.cuda.Stream())
 
 
 class Input:
@@ -125,31 +90,6 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
         if isinstance(lists, PageLists):
             found |= {f"{name} pages": lists.tables.pages, f"{name} keys": lists.tables.num_keys}
     return found
-
-
-class StackGraphs:
-    """Stands in for the conformer's blocks. Rows and windows beyond the batch's touch none of its own."""
-
-    @torch.inference_mode()
-    def __init__(self, encoder: Encoder, record: Recorder) -> None:
-        self._stack = stack = encoder.stack
-        like = encoder.subsampler.first.weight
-        self._x = like.new_zeros(ENCODER_GRAPH_ROWS[-1], encoder.config.width)
-        self._offsets = like.new_zeros(ENCODER_GRAPH_ROWS[-1], dtype=torch.int32)
-        self._starts = like.new_zeros(ENCODER_GRAPH_WINDOWS + 1, dtype=torch.int32)
-        self._steps = {
-            rows: record(partial(stack, self._x[:rows], Packing((), self._starts, self._offsets[:rows])))
-            for rows in reversed(ENCODER_GRAPH_ROWS)
-        }
-
-    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
-        rows, windows = len(x), len(packing.lengths)
-        if rows > ENCODER_GRAPH_ROWS[-1] or windows > ENCODER_GRAPH_WINDOWS:
-            return self._stack(x, packing)
-        self._x[:rows] = x
-        self._offsets[:rows] = packing.offsets
-        self._starts.fill_(rows)[: windows + 1] = packing.starts
-        return self._steps[ENCODER_GRAPH_ROWS[bisect_left(ENCODER_GRAPH_ROWS, rows)]]()[:rows]
 
 
 def record_encoder(network: Network, record: Recorder) -> None:

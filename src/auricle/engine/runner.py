@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from auricle.engine.device import PoolMemory
-from auricle.engine.graphs import DecodeGraphs, make_recorder, record_encoder
+from auricle.engine.graphs import DecodeGraphs, record_encoder
 from auricle.engine.job import Opened, Token
 from auricle.engine.plan import Plan
 from auricle.engine.progress import Progress
@@ -18,6 +18,7 @@ from auricle.engine.sampler import pick
 from auricle.engine.scheduler import Chunk
 from auricle.models.network import Batch, CrossAttending, Network
 from auricle.models.spec import Geometry
+from auricle.ops.graphs import make_recorder
 from auricle.ops.layout import slots_of
 from auricle.ops.paged import PageLists, Span
 

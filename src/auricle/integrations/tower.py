@@ -1,6 +1,7 @@
 """Runs Auricle's encoder on the current parameters of another library's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 
 from auricle.errors import InvalidRequest, SetupError
 from auricle.integrations.borrow import borrow_encoder
+from auricle.integrations.replay import Replay
 from auricle.models.phi4.encoder import Encoder
+from auricle.models.phi4.graphs import ENCODER_GRAPH_ROWS
 from auricle.models.phi4.windows import cut_windows, frames_of, samples_in
 from auricle.models.spec import Window
 
@@ -20,26 +23,29 @@ class Tower:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._encoder: Encoder | None = None
-        self._entries: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self.forget()
         self.encoder()
-
-    def encoder(self) -> Encoder:
-        """Borrowed anew once a layer or a parameter has been replaced, which is far quicker to check."""
-        if self._encoder is None or any(
-            now.get(k) is not v for now, was in self._entries for k, v in was.items()
-        ):
-            self._encoder = borrow_encoder(self._module)
-            tables = (t for m in self._module.modules() for t in (m._modules, m._parameters, m._buffers))
-            self._entries = [(table, dict(table)) for table in tables if table]
-        return self._encoder
 
     def forget(self, *_: object) -> None:
         """Lets go of parameters that may have been replaced."""
-        self._encoder, self._entries = None, []
+        self._encoder: Encoder | None = None
+        self._entries: list[tuple[dict[str, Any], str, Any]] = []
+        self._replay = Replay()
+
+    def encoder(self) -> Encoder:
+        """Borrowed anew once a layer or a parameter has been replaced, which is far quicker to check."""
+        if self._encoder is None or any(table.get(name) is not was for table, name, was in self._entries):
+            self.forget()
+            self._encoder = borrow_encoder(self._module)
+            tables = (t for m in self._module.modules() for t in (m._modules, m._parameters, m._buffers))
+            self._entries = [(table, name, value) for table in tables for name, value in table.items()]
+        return self._encoder
 
     def encode_clips(self, clips: Sequence[Tensor], project: Project, width: int) -> list[Tensor]:
-        """From each clip's [frames, mels] to its own [rows, width], all in one batch."""
+        """From each clip's [frames, mels] to its own [rows, width], all in one batch.
+
+        It records no graphs, which would take memory that a server has already planned for other use.
+        """
         encoder = self.encoder()
         outputs = [_weight(encoder).new_empty(_rows_in(encoder, len(clip)), width) for clip in clips]
         self._fill(encoder, clips, project, outputs)
@@ -58,15 +64,20 @@ class Tower:
         shape = (len(features), _rows_in(encoder, features.shape[1]), width or encoder.config.width)
         result = _weight(encoder).new_zeros(shape)
         clips = [clip[:length] for clip, length in zip(features, lengths, strict=True)]
-        self._fill(encoder, clips, project or nn.Identity(), list(result))
+        with self._fastest(encoder, shape[0] * shape[1]) as fastest:
+            self._fill(fastest, clips, project or nn.Identity(), list(result))
         return result
 
     def row_mask(self, mask: Tensor) -> Tensor:
         """From [clips, frames] to [clips, 1, rows]."""
         step = self.encoder().config.frames_per_row
-        return (torch.arange(0, mask.shape[1], step, device=mask.device) < mask.count_nonzero(1)[:, None])[
-            :, None
-        ]
+        first_frames = torch.arange(0, mask.shape[1], step, device=mask.device)
+        return first_frames < mask.count_nonzero(1)[:, None, None]
+
+    def _fastest(self, encoder: Encoder, rows: int) -> AbstractContextManager[Encoder]:
+        if rows > ENCODER_GRAPH_ROWS[-1]:
+            return nullcontext(encoder)
+        return self._replay.fastest(encoder, (was for *_, was in self._entries if isinstance(was, Tensor)))
 
     @torch.no_grad()
     def _fill(
@@ -92,9 +103,9 @@ def feature_windows(encoder: Encoder, features: Tensor, clip_index: int = 0) -> 
         raise InvalidRequest(
             f"A clip's features must be [frames, {config.mels}], not {list(features.shape)}."
         )
-    return (
-        cut_windows(samples_in(len(features)), config.frames_per_row, 0, clip_index) if len(features) else []
-    )
+    if not len(features):
+        return []
+    return cut_windows(samples_in(len(features)), config.frames_per_row, 0, clip_index)
 
 
 def _rows_in(encoder: Encoder, num_frames: int) -> int:

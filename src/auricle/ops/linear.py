@@ -47,6 +47,17 @@ class PackedLinear(Linear):
         return onednn.linear(x, self.weight, self.bias)
 
 
+class HalfLinear(Linear):
+    """16-bit weights, not packed, on a CPU that multiplies them."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.numel() > x.shape[-1]:
+            return super().__call__(x)
+        # oneDNN rearranges the weight on every call. For one row, PyTorch's own kernel is twice as fast.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return super().__call__(x)
+
+
 class WidenedLinear(Linear):
     """16-bit weights on a CPU that cannot multiply them: PyTorch's fallback is ten times slower than this."""
 
@@ -128,8 +139,9 @@ def _unpacked(weight: Tensor, bias: Tensor | None, precision: Precision, row_cou
     if precision.int8:
         return WeightOnlyLinear(weight, bias, "many" if weight.shape[1] % _INT8_LANES else row_count)
     dtype = getattr(torch, precision.activations)
-    is_native = precision.is_cuda or dtype == torch.float32 or onednn.multiplies(dtype)
-    return (Linear if is_native else WidenedLinear)(weight.to(precision.device, dtype), bias)
+    if precision.is_cuda or dtype == torch.float32:
+        return Linear(weight.to(precision.device, dtype), bias)
+    return (HalfLinear if onednn.multiplies(dtype) else WidenedLinear)(weight.to(dtype), bias)
 
 
 def _block_rows(weight: Tensor) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from auricle.audio import SAMPLE_RATE
 from auricle.models.phi4.windows import (
     FEATURE_TILE_FRAMES,
+    FFT_BATCH_STEP,
     FFT_SAMPLES,
     FRAME_SAMPLES,
     HOP_SAMPLES,
@@ -33,9 +34,12 @@ class LogMel:
         starts = [
             at + HOP_SAMPLES * np.arange(frames_in(len(p))) for at, p in zip(firsts, pieces, strict=True)
         ]
+        num_frames = sum(map(len, starts))
+        starts.append(np.zeros(-num_frames % FFT_BATCH_STEP, np.int64))
         index = torch.from_numpy(np.concatenate(starts)).to(self.taper.device, non_blocking=True)
         frame_at = torch.cat(pieces).unfold(0, FRAME_SAMPLES, 1)
-        return torch.cat([self._transform(frame_at[part]) for part in index.split(FEATURE_TILE_FRAMES)])
+        parts = [self._transform(frame_at[part]) for part in index.split(FEATURE_TILE_FRAMES)]
+        return torch.cat(parts)[:num_frames]
 
     def _transform(self, frames: Tensor) -> Tensor:
         frames.sub_(torch.cat((frames[:, :1], frames[:, :-1]), 1), alpha=PREEMPHASIS).mul_(self.taper)

@@ -6,6 +6,7 @@ from auricle.models.phi4.config import DecoderConfig, EncoderConfig
 from auricle.models.phi4.windows import (
     BLOCK_TILE_ROWS,
     FEATURE_TILE_FRAMES,
+    FFT_BATCH_STEP,
     FFT_SAMPLES,
     FRAME_SAMPLES,
     HOP_SAMPLES,
@@ -59,7 +60,7 @@ def encoding_bytes(audio: EncoderConfig, text_width: int, precision: Precision, 
     """The costliest stage of one tile, and what all stages hold."""
     rows, item = min(computed_rows, BLOCK_TILE_ROWS), precision.activation_bytes
     # With the shortest clips, each row brings a leading row to the subsampler's timeline.
-    frames = 2 * rows * audio.frames_per_row
+    frames = 2 * rows * audio.frames_per_row + FFT_BATCH_STEP
     samples = rows * (audio.frames_per_row * HOP_SAMPLES + 2 * FRAME_SAMPLES)
     features = 4 * samples + 16 * FFT_SAMPLES * min(frames, FEATURE_TILE_FRAMES)
     subsampler = _subsampling_bytes(audio, precision, min(2 * rows, SUBSAMPLER_TILE_ROWS + 1))

@@ -11,6 +11,8 @@ WINDOW_ROWS = 500
 FEATURE_TILE_FRAMES = 4096
 SUBSAMPLER_TILE_ROWS = 512
 BLOCK_TILE_ROWS = 4096
+# A GPU plans an FFT for each number of frames, so that number is rounded up to a multiple of this.
+FFT_BATCH_STEP = 256
 
 
 def frames_in(num_samples: int) -> int:
