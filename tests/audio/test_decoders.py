@@ -166,7 +166,7 @@ def test_killing_an_idle_process_costs_nothing():
 
 @linux_only
 def test_a_process_that_cannot_start_is_not_blamed_on_the_file(monkeypatch):
-    monkeypatch.setattr(process, "COMMAND", ("sleep", "0.2"))
+    monkeypatch.setattr(process, "COMMAND", ("sh", "-c", "sleep 0.2"))
 
     async def scenario(pool, begin):
         with pytest.raises(EngineError, match="does not start"):

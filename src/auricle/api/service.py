@@ -68,7 +68,7 @@ class Service:
         self.prompts = await _in_background(lambda: read_prompts(checkpoint, self.spec))
         self.plan = make_plan(self.spec, hardware or await self.engine.hardware(), self.options, self.limits)
         self.memory = Budget("request memory", self.plan.queue_bytes)
-        self.decoders = DecoderPool(self.plan.num_decoders)
+        self.decoders = DecoderPool(self.plan.num_decoders, self.plan.decoder_bytes)
         self._resources.push_async_callback(self.decoders.close)
         self.decoders.prestart()
         self._log_plan()

@@ -59,8 +59,8 @@ class Ticket:
 class DecoderPool:
     """At most `size` processes, started on demand and reused. It belongs to one event loop."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, decoder_bytes: int = DECODER_BYTES) -> None:
+        self._size, self._decoder_bytes = size, decoder_bytes
         self._processes: list[DecoderProcess] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._numbers = itertools.count()
@@ -76,7 +76,7 @@ class DecoderPool:
     def prestart(self) -> None:
         """Begins starting one process without waiting for it."""
         if not self._processes:
-            self._processes.append(DecoderProcess())
+            self._processes.append(DecoderProcess(self._decoder_bytes))
 
     def open(self, file: BinaryIO, *, max_s: float, hint: str = "") -> "DecodedAudio":
         """`file` is a real file, read from its start. `hint`, a name or media type, is for raw G.711."""
@@ -182,7 +182,7 @@ class DecoderPool:
             self._discard(process)
         free = [process for process in self._processes if not process.is_busy and process.load < 1]
         if not free and len(self._processes) < self._size:
-            self._processes.append(DecoderProcess())
+            self._processes.append(DecoderProcess(self._decoder_bytes))
             return self._processes[-1]
         return min(free, key=lambda process: len(process.recordings), default=None)
 

@@ -2,10 +2,7 @@
 
 import asyncio
 import json
-import os
 import socket
-import subprocess
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,14 +10,13 @@ import numpy as np
 import psutil
 
 from auricle.audio.spool import SAMPLE_BYTES, Samples
-from auricle.audio.wire import DECODER_BYTES, REPLY_SAMPLES, REPLY_SIZES, TOO_MUCH_MEMORY, Skipped, Status
+from auricle.audio.wire import REPLY_SAMPLES, REPLY_SIZES, TOO_MUCH_MEMORY, Skipped, Status
+from auricle.child import PYTHON, start_child
 from auricle.errors import BadAudio
 from auricle.sizes import MiB
 
-# -P: a file in the user's working directory must not shadow a module.
-COMMAND = (sys.executable, "-P", "-m", "auricle.audio.worker")
+COMMAND = (*PYTHON, "-m", "auricle.audio.worker")
 ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
     # glibc then reuses the memory of replies, and gives that of a large index back to the system.
     "MALLOC_MMAP_THRESHOLD_": str(4 * MiB),
     "MALLOC_TRIM_THRESHOLD_": str(8 * MiB),
@@ -39,16 +35,11 @@ class Reply(NamedTuple):
 
 
 class DecoderProcess:
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._child = subprocess.Popen(
-                COMMAND,
-                stdin=subprocess.PIPE,
-                stdout=theirs.fileno(),
-                env=os.environ | ENVIRONMENT,
-                start_new_session=True,
-            )
+            self._child = start_child(COMMAND, [theirs.fileno()], [max_bytes], ENVIRONMENT)
         self._socket.setblocking(False)
         self.pid = self._child.pid
         self._usage = psutil.Process(self.pid)
@@ -88,7 +79,7 @@ class DecoderProcess:
                 if (await asyncio.wait([reading], timeout=WATCH_S))[0]:
                     return reading.result()
                 # macOS has no limit that the kernel enforces.
-                if self.resident_bytes > DECODER_BYTES:
+                if self.resident_bytes > self._max_bytes:
                     raise BadAudio(TOO_MUCH_MEMORY, "file")
             raise BadAudio("The audio decoder stopped making progress on the file.", "file")
         finally:

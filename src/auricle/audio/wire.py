@@ -9,8 +9,9 @@ from enum import IntEnum
 
 from auricle.sizes import MiB
 
-DECODER_BYTES = 320 * MiB
-"""The most that one decoder process holds resident. Nearly all of it is for the index of a very long MP4."""
+MIN_DECODER_BYTES, DECODER_BYTES = 160 * MiB, 320 * MiB
+"""What one decoder process may hold resident, in a tight plan and in a roomy one. Most of it is for the
+index of a long MP4: 12 hours take 200 MiB."""
 
 REPLY_SAMPLES = 2**19
 """The most samples in one reply: 33 s, so that a short clip takes one round trip."""

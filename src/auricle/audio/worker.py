@@ -1,16 +1,13 @@
-"""A decoder process: `python -m auricle.audio.worker`, with its socket as stdout and its lifeline as stdin.
+"""A decoder process: `python -m auricle.audio.worker SOCKET_FD MAX_BYTES`.
 
 It keeps any number of recordings open and decodes a little of one for each request.
 """
 
-import fcntl
 import json
 import os
 import resource
-import signal
 import socket
 import sys
-import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -23,20 +20,12 @@ from auricle.audio.mono import MAX_BLOCK_SAMPLES
 from auricle.audio.recording import decode
 from auricle.audio.span import Span
 from auricle.audio.spool import Samples
-from auricle.audio.wire import (
-    DECODER_BYTES,
-    REPLY_SAMPLES,
-    REPLY_SIZES,
-    REQUEST,
-    TOO_MUCH_MEMORY,
-    Status,
-    Verb,
-)
+from auricle.audio.wire import REPLY_SAMPLES, REPLY_SIZES, REQUEST, TOO_MUCH_MEMORY, Status, Verb
+from auricle.child import die_with_parent
 from auricle.errors import BadAudio
 from auricle.sizes import MiB
 
 TURN_S = 0.2
-LIFELINE_FD = 0
 # The data limit leaves out code, more of which becomes resident with each codec that is used.
 CODE_BYTES = 24 * MiB
 
@@ -92,38 +81,22 @@ def serve(connection: socket.socket) -> None:
         connection.sendall(b"".join([sizes, text, *(block.data for block in blocks)]))
 
 
-def die_with_parent() -> None:
-    """The parent never writes to the lifeline, so the only event on it is the parent's end."""
-    if sys.platform == "linux":
-        # The kernel's signal also ends a process that is stopped, or stuck with the interpreter's lock.
-        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(LIFELINE_FD, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        os.read(LIFELINE_FD, 1)
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def limit_memory() -> None:
+def limit_memory(max_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         usage = psutil.Process().memory_info()
-        limit_bytes = usage.data + DECODER_BYTES - usage.rss - CODE_BYTES
+        limit_bytes = usage.data + max_bytes - usage.rss - CODE_BYTES
         # An operator's own limit may be lower.
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (limit_bytes, limit_bytes))
 
 
 def main() -> None:
-    connection = socket.socket(fileno=os.dup(1))
-    os.dup2(2, 1)
+    socket_fd, max_bytes = map(int, sys.argv[1:])
     die_with_parent()
-    limit_memory()
+    limit_memory(max_bytes)
     with suppress(ConnectionError):
-        serve(connection)
+        serve(socket.socket(fileno=socket_fd))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Plan:
     graph_sizes: tuple[int, ...]
     """Batch sizes whose decode step is a CUDA graph, ascending. Empty on a CPU."""
     num_decoders: int
+    decoder_bytes: int
     queue_bytes: int
     """Host memory for requests: bodies, buffers and answers."""
     spool_bytes: int

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from auricle.audio.decoders import DECODER_BYTES
+from auricle.audio.wire import DECODER_BYTES, MIN_DECODER_BYTES
 from auricle.engine.plan import CUDA_CONTEXT_BYTES, Plan, StepBudget
 from auricle.errors import SetupError
 from auricle.hardware import FLOAT_BYTES, Hardware, Precision
@@ -22,7 +22,7 @@ MIN_QUEUE_BYTES = 64 * MiB
 TRANSCRIPTION_QUEUE_BYTES = 384 * MiB
 CHAT_QUEUE_BYTES = 1536 * MiB
 MIN_DECODERS = 2  # One for long recordings, and one that they may not take.
-MAX_DECODERS = 32
+CORES_A_DECODER, MAX_DECODERS = 2, 16
 MIN_CONTEXT_TOKENS = 1024
 # Unless told to fill its budget, the pool holds this much for every sequence, or one whole context.
 USUAL_CHAT_TOKENS = 8192
@@ -116,7 +116,7 @@ def _smallest_plan(
     }
     host_parts = {
         "front process": FRONT_BYTES + FRONT_BYTES_A_TOKEN * geometry.vocab_size,
-        "audio decoders": MIN_DECODERS * DECODER_BYTES,
+        "audio decoders": MIN_DECODERS * MIN_DECODER_BYTES,
         "requests": MIN_QUEUE_BYTES,
     }
     if graph_sizes:
@@ -133,6 +133,7 @@ def _smallest_plan(
         context_tokens=context_tokens,
         graph_sizes=graph_sizes,
         num_decoders=MIN_DECODERS,
+        decoder_bytes=MIN_DECODER_BYTES,
         queue_bytes=MIN_QUEUE_BYTES,
         spool_bytes=limits.max_spool_bytes,
         limit_bytes=limit_bytes,
@@ -160,10 +161,11 @@ def _grow(plan: Plan, geometry: Geometry, options: EngineOptions, context_tokens
     usual_tokens = context_tokens if fills_budget else min(context_tokens, USUAL_CHAT_TOKENS)
     pages = max(plan.step.sequences * (pages_for(usual_tokens) + cross_pages), pages_for(context_tokens))
     queue_bytes = TRANSCRIPTION_QUEUE_BYTES if geometry.cross_attends else CHAT_QUEUE_BYTES
+    num_decoders = min(max(MIN_DECODERS, hardware.cores // CORES_A_DECODER), MAX_DECODERS)
     wishes = {
         "page pool": (pages - plan.num_pages) * plan.page_bytes,
         "requests": queue_bytes * (2 if hardware.is_cuda else 1) - plan.queue_bytes,
-        "audio decoders": (min(max(4, hardware.cores), MAX_DECODERS) - plan.num_decoders) * DECODER_BYTES,
+        "audio decoders": num_decoders * DECODER_BYTES - plan.host_parts["audio decoders"],
     }
     spare_bytes = plan.limit_bytes - plan.limited_bytes
     if hardware.is_cuda:
@@ -172,17 +174,20 @@ def _grow(plan: Plan, geometry: Geometry, options: EngineOptions, context_tokens
     else:
         grants = _share_out(wishes, spare_bytes)
     num_pages = plan.num_pages + grants["page pool"] // plan.page_bytes
-    num_decoders = plan.num_decoders + grants["audio decoders"] // DECODER_BYTES
+    decoding_bytes = plan.host_parts["audio decoders"] + grants["audio decoders"]
+    num_decoders = max(MIN_DECODERS, decoding_bytes // DECODER_BYTES)
+    decoder_bytes = min(DECODER_BYTES, decoding_bytes // num_decoders)
     queue_bytes = plan.queue_bytes + grants["requests"]
     return replace(
         plan,
         num_pages=num_pages,
         context_tokens=min(context_tokens, (num_pages - cross_pages) * PAGE_TOKENS),
         num_decoders=num_decoders,
+        decoder_bytes=decoder_bytes,
         queue_bytes=queue_bytes,
         device_parts=plan.device_parts | {"page pool": (num_pages + 1) * plan.page_bytes},
         host_parts=plan.host_parts
-        | {"requests": queue_bytes, "audio decoders": num_decoders * DECODER_BYTES},
+        | {"requests": queue_bytes, "audio decoders": num_decoders * decoder_bytes},
     )
 
 

@@ -1,22 +1,19 @@
 """One life of the engine's process, seen from its parent."""
 
 import asyncio
-import os
 import socket
 import subprocess
-import sys
 from typing import Any
 
+from auricle.child import PYTHON, start_child
 from auricle.engine import wire
 from auricle.errors import SetupError
 from auricle.sizes import MiB
 
-# Defaults for the engine's process; the user's own settings win.
+COMMAND = (*PYTHON, "-m", "auricle.engine.worker")
 ENVIRONMENT = {
     # Segments grow in place, so freed blocks do not strand memory that the plan counts on.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    # numpy only builds indices here, and its BLAS threads would compete with PyTorch's.
-    "OPENBLAS_NUM_THREADS": "1",
     # Threads spin across the gaps within a step, but soon sleep when another process has a partner's core.
     "GOMP_SPINCOUNT": "10000",
     # glibc reuses a step's tensors, rather than unmap them and fault them in again. Idle, the engine trims.
@@ -40,22 +37,7 @@ class EngineProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours)
-            child = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "auricle.engine.worker",
-                    str(theirs.fileno()),
-                    str(spool_fd),
-                    device,
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), spool_fd),
-                env={**ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the parent to act on.
-            )
+            child = start_child(COMMAND, [theirs.fileno(), spool_fd], [device], ENVIRONMENT)
         return cls(child, *streams)
 
     def send(self, message: object) -> None:
@@ -86,6 +68,7 @@ class EngineProcess:
     async def end(self) -> int:
         """Returns once the process, and so its memory, is gone."""
         self.kill()
-        while (status := self._child.poll()) is None:
+        while self._child.poll() is None:
             await asyncio.sleep(0.005)
-        return status
+        with self._child:  # Leaving closes the lifeline.
+            return self._child.returncode

@@ -11,18 +11,19 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from auricle.child import die_with_parent
 from auricle.engine import wire
 from auricle.errors import SetupError
 
 
 def _listen(link: socket.socket, inbox: "queue.SimpleQueue[Any]") -> None:
-    """Ends the process when the socket closes: however the parent went, and whatever the engine is doing."""
+    """An engine that can no longer hear its supervisor ends."""
     try:
         with link.makefile("rb") as stream:
             while stream.peek(1):
                 inbox.put(wire.read(stream))
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
 def main(link: socket.socket, spool_fd: int, device: str) -> None:
@@ -50,6 +51,7 @@ def main(link: socket.socket, spool_fd: int, device: str) -> None:
 
 
 if __name__ == "__main__":
+    die_with_parent()
     logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s")
     try:
         main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])
