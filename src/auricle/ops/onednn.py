@@ -12,7 +12,6 @@ from torch import Tensor
 IS_USED = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 
 
-@cache
 def multiplies(dtype: torch.dtype) -> bool:
     if not IS_USED:
         return False

@@ -8,6 +8,7 @@ from auricle.errors import SetupError
 from auricle.hardware import Precision
 from auricle.models.checkpoint import Checkpoint
 from auricle.models.spec import Geometry, Window
+from auricle.ops.precision import BLOCK_VALUES, attention_tile_bytes
 from auricle.ops.thinning import Thinning
 from auricle.options import EngineOptions
 
@@ -117,22 +118,48 @@ class WhisperSpec:
         return Window(0, num_samples, rows, rows, position=0)
 
     def weight_bytes(self, precision: Precision) -> int:
-        width = self.width
-        linear = (3 * self.mel_bins + 3 * width + self.vocab_size * (2 - self.has_tied_head)) * width
-        linear += self.encoder.layers * (4 * width + 2 * self.encoder.hidden_width) * width
-        linear += self.decoder.layers * (8 * width + 2 * self.decoder.hidden_width) * width
-        tables = (self.window_rows + self.context_tokens) * width
-        return int(1.02 * linear * precision.linear_bytes) + tables * precision.activation_bytes + 2**20
+        width, item = self.width, precision.activation_bytes
+        biased, tables = self._linears(), self.vocab_size * (1 if self.has_tied_head else 2)
+        matrices = (
+            sum(outputs * inputs for outputs, inputs in biased) + tables * width
+        ) * precision.linear_bytes
+        outputs = sum(outputs for outputs, _ in biased)
+        scales = 16 * outputs + 2 * tables if precision.int8 else 0
+        norms = 2 * width * (2 * self.encoder.layers + 3 * self.decoder.layers + 2)
+        positions = (self.window_rows + self.context_tokens) * width
+        filters = 4 * FFT_SAMPLES * (1 + self.mel_bins)
+        return matrices + scales + (outputs + norms + positions) * item + filters
 
     def loading_bytes(self, precision: Precision) -> int:
-        return 8 * self.vocab_size * self.width
+        """A matrix is held as stored, joined and converted. The vocabulary goes first, into an empty room."""
+        largest = max(outputs * inputs for outputs, inputs in self._linears())
+        table = self.vocab_size * self.width * (8 + precision.linear_bytes * (1 if self.has_tied_head else 2))
+        return max(12 * largest, table - self.weight_bytes(precision)) + 12 * BLOCK_VALUES
 
     def encoder_bytes(self, precision: Precision, computed_rows: int) -> int:
-        return 4 * computed_rows * (8 * self.width + 3 * self.encoder.hidden_width + 8 * FFT_SAMPLES)
+        width, window_rows = self.width, min(computed_rows, self.window_rows)
+        # On a CPU a layer may hold its input and its output in several types at once.
+        item = precision.activation_bytes if precision.is_cuda else 8
+        stem = window_rows * (24 * FFT_SAMPLES + 9 * width * item)
+        scores = 0 if precision.is_cuda else 8 * window_rows**2 + 8 * BLOCK_VALUES
+        layer = computed_rows * item * max(3 * width + 2 * self.encoder.hidden_width, 8 * width)
+        return max(stem + computed_rows * width * item, layer + scores)
 
     def decoder_bytes(self, precision: Precision, tokens: int) -> int:
-        aligning = 12 * self.context_tokens * self.window_rows
-        return 4 * (tokens * (10 * self.width + 3 * self.decoder.hidden_width) + aligning)
+        item = precision.activation_bytes if precision.is_cuda else 8
+        layer = tokens * item * (10 * self.width + 2 * self.decoder.hidden_width)
+        aligning = 24 * min(tokens, self.context_tokens) * self.window_rows
+        widened = 0 if precision.is_cuda else 8 * BLOCK_VALUES
+        return layer + aligning + widened + attention_tile_bytes(precision, self.width, self.window_rows)
+
+    def _linears(self) -> list[tuple[int, int]]:
+        """(outputs, inputs) of all but the vocabulary's."""
+        width = self.width
+        shapes = [(width, 3 * self.mel_bins), (width, 3 * width)]
+        for stack, attention in ((self.encoder, (3, 1)), (self.decoder, (3, 1, 1, 2, 1))):
+            layer = [(parts * width, width) for parts in attention]
+            shapes += [*layer, (stack.hidden_width, width), (width, stack.hidden_width)] * stack.layers
+        return shapes
 
     def build(self, weights: "Weights", precision: Precision) -> "CrossAttending":
         from auricle.models.whisper.network import Whisper
