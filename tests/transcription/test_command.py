@@ -137,6 +137,7 @@ def test_a_bad_option_ends_the_batch(batch):
 
 def test_errors_are_counted_after_normalising():
     assert count_errors("MISTER HALE HAD TWENTY ONE", "Mr. Hale had 21.").percent == 0
+    assert count_errors("We’re\xa0here", "we're here").percent == 0
     assert count_errors("a b c d", "a x c").percent == 50
     assert count_errors("今天很好", "今天不好。", "zh").percent == 25
     assert count_errors("", "two words").inserted == 2

@@ -1,6 +1,7 @@
 """Real recordings through real models."""
 
 import asyncio
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +11,7 @@ from auricle.api.transcribe import open_transcription
 from auricle.api.transcript import TranscribeOptions
 from auricle.audio.spool import BLOCK_BYTES
 from auricle.bench.accuracy import count_errors
-from auricle.errors import BadAudio, InvalidRequest
+from auricle.errors import BadAudio, InvalidRequest, Overloaded
 from tests.recordings import read, silence
 from tests.shared import SAMPLE, SHARED, manifest, needs_shared
 
@@ -196,9 +197,22 @@ def test_busy_budgets_mean_waiting_not_failing(whisper, monkeypatch):
     assert [each.text.count(HEARD) for each in whisper.run(together())] == [2, 2]
 
 
+def test_room_that_never_comes_is_an_error_not_a_hang(whisper, monkeypatch):
+    monkeypatch.setattr("auricle.api.transcribe.PATIENCE_S", 0.1)
+    disk = whisper.service.disk
+    with disk.reserve(disk.total_bytes), pytest.raises(Overloaded, match="spool"):
+        whisper.transcribe(SPEECH)
+
+
+def test_a_small_context_shortens_phi4s_pieces(phi4, monkeypatch):
+    monkeypatch.setattr(phi4.service, "plan", replace(phi4.service.plan, context_tokens=190))
+    phi4.transcribe(np.tile(SPEECH, 2), temperature=1, seed=0)
+    assert max(job.clips[0].num_samples for job in phi4.jobs) < 6 * RATE
+
+
 def test_phi4_takes_pieces_of_at_most_40_s_and_times_them_from_the_cuts(phi4):
     samples = np.concatenate([quiet(5), np.tile(SPEECH, 9)])
-    transcript = phi4.transcribe(samples, keywords=["market"])
+    transcript = phi4.transcribe(samples, keywords=["market"], temperature=1, seed=0)
     assert max(job.clips[0].num_samples for job in phi4.jobs) <= 40 * RATE
     assert all(len(job.windows) == 1 and job.windows[0].start_sample == 0 for job in phi4.jobs)
     segments = transcript.segments

@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auricle.audio import SAMPLE_RATE
-from auricle.audio.cutter import CutRules, best_pause, frames_in, runs
+from auricle.audio.cutter import CutRules, best_pause, frames_in, speech_spans
 from auricle.audio.spool import Clip, Samples
 from auricle.audio.vad import FRAME_S, FRAME_SAMPLES, Probabilities, detect_voice, off_loop
 from auricle.engine.job import Opened, Token
 
-# A shorter gap in the voice is a consonant, not a pause.
-MIN_PAUSE_S = 0.15
-# Voice detection notices speech about this late.
-ONSET_LAG_S = 0.05
+# Within speech, a frame counts from this share of the threshold.
+VOICED_SHARE = 0.7
 
 
 @dataclass
@@ -41,13 +39,13 @@ class Excerpt:
             self.known_voice = await off_loop(lambda: detect_voice(self._read()))
         return self.known_voice
 
-    async def speech_s(self) -> NDArray[np.floating]:
-        """[spans, 2]: the stretches between pauses, in seconds from the excerpt's start."""
-        spans = runs(await self.voice() >= 0.7 * self.rules.threshold) * FRAME_S
-        pauses = np.flatnonzero(spans[1:, 0] - spans[:-1, 1] >= MIN_PAUSE_S)
-        if len(spans):
-            spans = np.stack([spans[[0, *pauses + 1], 0] - ONSET_LAG_S, spans[[*pauses, -1], 1]], axis=1)
-        return spans.clip(0, self.duration_s)
+    async def voiced_s(self) -> float:
+        return np.count_nonzero(await self._is_voiced()) * FRAME_S
+
+    async def speech_spans_s(self) -> NDArray[np.floating]:
+        """[spans, 2]: the stretches between pauses, from the excerpt's start."""
+        is_voiced = await self._is_voiced()
+        return await off_loop(lambda: speech_spans(self._read(), is_voiced))
 
     async def halves(self) -> list["Excerpt"]:
         """Cut at the best pause near the middle of the speech, less the silence around each half."""
@@ -70,6 +68,9 @@ class Excerpt:
             clip=self.clip.part(first * FRAME_SAMPLES, stop * FRAME_SAMPLES),
             known_voice=voice[first:stop],
         )
+
+    async def _is_voiced(self) -> NDArray[np.bool_]:
+        return await self.voice() >= VOICED_SHARE * self.rules.threshold
 
     def _read(self) -> Samples:
         return self.clip.read(self.spool_fd, 0, self.clip.num_samples)

@@ -28,6 +28,7 @@ SURE_LANGUAGE_S = 4.0
 
 PHI4_LANGUAGES = ("en", "zh", "de", "fr", "it", "ja", "es", "pt")
 PHI4_HINT_CHARACTERS = 1000
+PHI4_MIN_PIECE_S = 4.0
 
 
 class Recogniser(ABC):
@@ -43,7 +44,7 @@ class Recogniser(ABC):
 
     @property
     def cut_rules(self) -> CutRules:
-        options, window_samples = self.options, self.service.spec.geometry.window_samples
+        options, window_samples = self.options, self._window_samples()
         max_s = min(self.piece_s[1], window_samples / SAMPLE_RATE - 0.1)
         rules = CutRules(window_samples, min(self.piece_s[0], max_s / 2), max_s)
         if options.vad_threshold is not None:
@@ -90,6 +91,9 @@ class Recogniser(ABC):
             input_tokens=input_tokens + (audio_tokens if self.service.spec.geometry.cross_attends else 0),
             audio_tokens=audio_tokens,
         )
+
+    def _window_samples(self) -> int:
+        return self.service.spec.geometry.window_samples
 
     @abstractmethod
     def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job: ...
@@ -209,6 +213,17 @@ class Phi4Recogniser(Recogniser):
         super().__init__(service, options)
         self._prompts = prompts
         self._hints = _phi4_hints(options)
+
+    def _window_samples(self) -> int:
+        """A small context shortens the pieces, since a piece's rows and its text share it."""
+        window = self.service.spec.geometry
+        tokens_per_s = window.window_rows * SAMPLE_RATE / window.window_samples + self.tokens_per_s
+        room = (
+            self.service.plan.context_tokens
+            - 2 * SPARE_TOKENS
+            - len(self._prompts.tokenizer.encode(self._hints))
+        )
+        return min(window.window_samples, int(max(PHI4_MIN_PIECE_S, room / tokens_per_s) * SAMPLE_RATE))
 
     def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
         max_tokens = self.service.plan.context_tokens - SPARE_TOKENS

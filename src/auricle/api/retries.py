@@ -5,8 +5,6 @@ Nothing here looks at the format that was asked for, so every format gets the sa
 
 from enum import IntEnum
 
-import numpy as np
-
 from auricle.api.excerpt import Attempt
 from auricle.api.recognisers import Recogniser
 from auricle.api.words import is_spoken
@@ -17,7 +15,7 @@ DOUBTFUL_LOGPROB = -1.0
 NO_SPEECH_PROBABILITY = 0.6
 
 # Speech fills about 16 bytes of UTF-8 a second, pauses aside, in most scripts.
-SPARSE_BYTES_PER_S = 11.0
+SPARSE_BYTES_PER_S = 11.5
 MAX_BYTES_PER_S = 30.0
 # One slow word says nothing about the pace.
 SPARSE_SLACK_S = 1.5
@@ -46,7 +44,7 @@ async def find_fault(attempt: Attempt) -> Fault:
         return Fault.OVERFLOWS if attempt.filled_context else Fault.LOOPS
     covered_s = len(attempt.data) / SPARSE_BYTES_PER_S + SPARSE_SLACK_S
     # Text that would do for the whole duration saves listening for the pauses.
-    if covered_s < attempt.excerpt.duration_s and covered_s < np.diff(await attempt.excerpt.speech_s()).sum():
+    if covered_s < attempt.excerpt.duration_s and covered_s < await attempt.excerpt.voiced_s():
         return Fault.SPARSE
     return Fault.DOUBTFUL if attempt.avg_logprob < DOUBTFUL_LOGPROB else Fault.NONE
 

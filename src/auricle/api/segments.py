@@ -25,10 +25,10 @@ async def segments_of(attempt: Attempt, *, timed: bool) -> list[Segment]:
 
     if not attempt.token_times_s:
         start, end = 0.0, excerpt.duration_s
-        if timed and len(speech_s := await excerpt.speech_s()):
+        if timed and len(speech_s := await excerpt.speech_spans_s()):
             start, end = float(speech_s[0, 0]), float(speech_s[-1, 1])
         return [_segment(attempt, spellings, on_timeline(start), on_timeline(end), ())]
-    times = time_words(spellings, attempt.token_times_s, await excerpt.speech_s(), excerpt.duration_s)
+    times = time_words(spellings, attempt.token_times_s, await excerpt.speech_spans_s(), excerpt.duration_s)
     words = [
         Word(spelling.text.strip(), on_timeline(start), on_timeline(end))
         for spelling, (start, end) in zip(spellings, times, strict=True)

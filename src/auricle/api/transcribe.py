@@ -204,13 +204,13 @@ class Transcription:
             return clip, held.pop_all()
 
     async def _patiently(self, reserve: Callable[[], T]) -> T:
-        """Waits for room. The time in which this transcription's own pieces are making some doesn't count."""
+        """Waits for room. Time in which the engine works doesn't count, because that will make some."""
         waited_s = 0.0
         while True:
             try:
                 return reserve()
             except Overloaded:
-                waited_s = waited_s + POLL_S if all(task.done() for _, task in self._pieces) else 0.0
+                waited_s = 0.0 if self._service.engine.stats.running else waited_s + POLL_S
                 if waited_s > PATIENCE_S:
                     raise
             await asyncio.sleep(POLL_S)

@@ -6,6 +6,7 @@ A piece is contiguous audio. All that is left out is long stretches in which not
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from auricle.audio.spool import Samples
@@ -23,6 +24,13 @@ STEADY_VARIATION = 0.08
 PAUSE_FRAMES = 41
 MIN_TAIL_FRAMES = 64
 PEEK_SAMPLES = 24 * FRAME_SAMPLES
+
+# The voice lingers through a brief pause, which shows as frames far quieter than those nearby.
+NEARBY_FRAMES = 12
+HUSH_SHARE = 0.04
+# A shorter gap is a consonant.
+MIN_PAUSE_FRAMES = 4
+ONSET_LAG_FRAMES = 1
 
 NORMAL_RMS = (0.01, 2.0)
 LEVELLED_RMS = 0.1
@@ -155,6 +163,17 @@ class Cutter:
 def runs(mask: NDArray[np.bool_]) -> NDArray[np.intp]:
     """[runs, 2]: where each run of true values starts and stops."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def speech_spans(samples: Samples, is_voiced: NDArray[np.bool_]) -> NDArray[np.floating]:
+    """[spans, 2]: the stretches between pauses, in seconds."""
+    rms = _frame_rms(samples)
+    nearby = sliding_window_view(np.pad(rms, NEARBY_FRAMES), 2 * NEARBY_FRAMES + 1).max(axis=1)
+    spans = runs(is_voiced[: len(rms)] & (rms > HUSH_SHARE * nearby))
+    if len(spans):
+        pauses = np.flatnonzero(spans[1:, 0] - spans[:-1, 1] >= MIN_PAUSE_FRAMES)
+        spans = np.stack([spans[[0, *pauses + 1], 0] - ONSET_LAG_FRAMES, spans[[*pauses, -1], 1]], axis=1)
+    return spans.clip(0) * FRAME_S
 
 
 def best_pause(samples: Samples, voice: Probabilities, first: int, last: int) -> int:

@@ -40,7 +40,8 @@ def normaliser(language: str | None) -> Callable[[str], str]:
 
 
 def count_errors(reference: str, hypothesis: str, language: str | None = "en") -> Errors:
-    expected, heard = map(normaliser(language), (reference, hypothesis))
+    # The normaliser expands contractions, but knows only the straight apostrophe.
+    expected, heard = (normaliser(language)(text.replace("\u2019", "'")) for text in (reference, hypothesis))
     if language in UNSPACED_LANGUAGES:
         expected, heard = " ".join(expected), " ".join(heard)
     import jiwer
