@@ -77,7 +77,7 @@ def test_one_small_process_serves_many_clips_at_once():
         np.testing.assert_array_equal([each.samples for each in heard], clips)
         (pid,) = pool.pids
         assert psutil.Process(pid).memory_info().rss < DECODER_BYTES / 3
-        assert os.getsid(pid) == pid
+        assert os.getpgid(pid) == pid
 
     run(scenario)
 
