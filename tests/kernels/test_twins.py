@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import sys
 from importlib import import_module
 
 import pytest
@@ -9,12 +10,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import auricle.ops
-from auricle.ops.dispatch import has_kernel
+from auricle.errors import SetupError
+from auricle.ops.decoder import rotate_and_store
+from auricle.ops.dispatch import has_kernel, require_triton
+from auricle.ops.layout import PAGE_TOKENS, slots_of
+from auricle.ops.paged import PageLists, Span, paged_attention, write_kv
 from tests.kernels.cases import CASES, Maker
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# The interpreter keeps bfloat16 as integers and cannot multiply it.
-DTYPES = [dtype for dtype in TOLERANCES if torch.cuda.is_available() or dtype != torch.bfloat16]
+# The interpreter is slow, and float16 takes the blocks of float32 through the conversions of bfloat16.
+DTYPES = [dtype for dtype in TOLERANCES if torch.cuda.is_available() or dtype != torch.float16]
 
 
 def marked_operations():
@@ -60,3 +65,25 @@ def widened(tensor):
 )
 def test_twin_equals_reference(with_kernels, operation, name, dtype):
     with_kernels(compare, operation, name, dtype)
+
+
+def attend_on_the_last_page(device, num_pages):
+    """Only that page is touched, so on a CPU the rest of the cache takes no memory."""
+    make, pages = Maker(device, torch.float16), [num_pages - 1]
+    cache = torch.empty(2, 4, num_pages * PAGE_TOKENS, 128, dtype=make.dtype, device=device)
+    slots = make.index(slots_of(pages, 0, 3))
+    write_kv(cache, slots[:1], *make.randn(2, 1, 4, 128))
+    queries = rotate_and_store(make.randn(2, 12, 128), *make.randn(2, 2, 48).float(), cache, slots[1:])
+    steps = [(queries[-count:], PageLists([Span(count, 3, pages)], cache.device)) for count in (1, 2)]
+    return [paged_attention(some, cache, lists, causal=True).tolist() for some, lists in steps]
+
+
+def test_offsets_beyond_32_bits(with_kernels):
+    num_pages = 2**31 // (7 * PAGE_TOKENS * 128) + 1  # The last head's values start beyond 2**31.
+    assert with_kernels(attend_on_the_last_page, num_pages) == with_kernels(attend_on_the_last_page, 1)
+
+
+def test_a_gpu_without_a_working_triton_is_told_what_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(SetupError, match="C compiler"):
+        require_triton()

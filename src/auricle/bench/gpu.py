@@ -21,7 +21,7 @@ from auricle.bench.gpu_limits import Ceilings
 from auricle.bench.gpu_setup import OURS, Result, Setup, Workload
 from auricle.engine.device import detect_hardware
 from auricle.engine.planner import DEFAULT_SHARE
-from auricle.errors import SetupError
+from auricle.errors import AuricleError, SetupError
 from auricle.ops.precision import choose_precision
 from auricle.options import EngineOptions
 
@@ -79,22 +79,25 @@ def _ours(start: Callable[..., Clients], setup: Setup, rows: list[str]) -> Itera
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="auricle-")))
         write_model(folder, setup.work.whisper if rows == ["whisper"] else setup.work.phi4)
         clients = start(setup.work, folder, options, resources)
-        yield from (_measure(setup, row, OURS, clients) for row in rows)
+        yield from _each(setup, rows, OURS, clients)
 
 
 def _transformers(setup: Setup, rows: list[str]) -> Iterator[Result]:
     from auricle.bench.gpu_peers import Peer
 
-    peer = Peer(setup, whisper=rows == ["whisper"])
+    yield from _each(setup, rows, "transformers", Peer(setup, whisper=rows == ["whisper"]))
+
+
+def _each(setup: Setup, rows: list[str], runner: str, timer: Any) -> Iterator[Result]:
+    """`timer` is `Clients` or a `Peer`. A row that a small card cannot hold does not cost the others."""
     for row in rows:
         try:
-            yield _measure(setup, row, "transformers", peer)
-        except torch.OutOfMemoryError:
-            yield Result(row, "transformers", None, note="out of memory")
+            yield _measure(setup, row, runner, timer)
+        except (AuricleError, torch.OutOfMemoryError) as error:
+            yield Result(row, runner, None, note=" ".join(str(error).split())[:200])
 
 
 def _measure(setup: Setup, row: str, runner: str, timer: Any) -> Result:
-    """`timer` is `Clients` or a `Peer`."""
     work, ceilings, scale = setup.work, setup.ceilings, setup.work.time_scale
     phi4, result = phi4_spec(work.phi4), partial(Result, row, runner)
 

@@ -146,6 +146,7 @@ def _http_request(port: int, seconds: float, max_tokens: int) -> Request:
             writer.write(message)
             response = await reader.read()
         if not response.startswith(b"HTTP/1.1 200"):
-            raise EngineError(f"The server refused a request: {response[:600].decode(errors='replace')}")
+            status, _, rest = response.decode(errors="replace").partition("\r\n")
+            raise EngineError(f"{status}: {rest.splitlines()[-1] if rest else 'no answer'}")
 
     return request

@@ -28,8 +28,8 @@ class Peer:
     def __init__(self, setup: Setup, *, whisper: bool) -> None:
         self._setup, self._is_whisper = setup, whisper
         if whisper:
-            tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
-            config: Any = WhisperConfig(**setup.work.whisper | tokens, begin_suppress_tokens=None)
+            tokens: Any = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+            config: Any = WhisperConfig(**setup.work.whisper, **tokens, begin_suppress_tokens=None)
         else:
             config = native_config(setup.work.phi4, AUDIO_TOKEN)
         with torch.device(setup.precision.device):
