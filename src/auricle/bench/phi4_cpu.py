@@ -97,7 +97,8 @@ class Theirs:
         return tower.down_proj_for_speech(F.gelu(tower.up_proj_for_speech(hidden)))
 
     def stepper(self, step: Step) -> Call:
-        config, cache = self.model.config, DynamicCache()
+        config: Any = self.model.config
+        cache = DynamicCache()
         head_dim = config.hidden_size // config.num_attention_heads
         shape = (step.sequences, config.num_key_value_heads, step.cached_tokens, head_dim)
         for layer in range(config.num_hidden_layers):
@@ -116,6 +117,7 @@ class Theirs:
 def compare(config: dict[str, Any], part: Part, dtype: DType, repeats: int) -> Iterator[str]:
     """Rows of a Markdown table. Each side has a process of its own, so one model is in memory at a time."""
     # transformers has no int8 of its own.
+    sides: list[tuple[type[Ours | Theirs], DType]]
     sides = [(Ours, dtype), (Theirs, "bfloat16" if dtype == "int8" else dtype)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         ours, theirs = (
@@ -137,7 +139,7 @@ def time_side(
     side = kind(config, dtype)
     if part == "decoder":
         return {name: _median_s(side.stepper(step), repeats) for name, step in STEPS.items()}
-    noise = np.random.default_rng(0).standard_normal(120 * SAMPLE_RATE, np.float32) / 10
+    noise = np.random.default_rng(0).normal(0, 0.1, 120 * SAMPLE_RATE).astype(np.float32)
     clips = {name: [noise[: s * SAMPLE_RATE] for s in seconds] for name, seconds in CLIP_SECONDS.items()}
     return {name: _median_s(partial(side.encode, some), repeats) for name, some in clips.items()}
 

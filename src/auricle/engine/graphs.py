@@ -95,4 +95,4 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
 def record_encoder(network: Network, record: Recorder) -> None:
     """Only Phi-4's: Whisper's attention has a shape for each mix of windows."""
     if isinstance(network, Phi4):
-        network.encoder = replace(network.encoder, stack=StackGraphs(network.encoder, record))
+        network.encoder = replace(network.encoder, graphs=StackGraphs(network.encoder, record))

@@ -37,7 +37,7 @@ class Replay:
                 self._addresses, self._recorded = addresses, None
             elif self._recorded is None:
                 with torch.autocast(like.device.type, enabled=False):
-                    self._recorded = replace(encoder, stack=StackGraphs(encoder, make_recorder(like.device)))
+                    self._recorded = replace(encoder, graphs=StackGraphs(encoder, make_recorder(like.device)))
             yield self._recorded or encoder
         finally:
             self._lock.release()

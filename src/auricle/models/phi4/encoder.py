@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from auricle.models.phi4.config import EncoderConfig
-from auricle.models.phi4.conformer import Subsampler
+from auricle.models.phi4.conformer import Stack, Subsampler
 from auricle.models.phi4.windows import BLOCK_TILE_ROWS, SUBSAMPLER_TILE_ROWS, frames_of
 from auricle.models.spec import Window
 from auricle.ops.conformer import Packing
@@ -18,8 +18,9 @@ from auricle.ops.conformer import Packing
 class Encoder:
     config: EncoderConfig
     subsampler: Subsampler
-    stack: Callable[[Tensor, Packing], Tensor]
-    """A `Stack`, or something that replays one."""
+    stack: Stack
+    graphs: Callable[[Tensor, Packing], Tensor] | None = None
+    """Stands in for `stack` once that has been recorded."""
 
     def encode(
         self,
@@ -33,10 +34,11 @@ class Encoder:
 
         `features` turns the `inputs` of some windows into [their frames in turn, mels].
         """
+        stack = self.graphs or self.stack
         for tile in _tiles(windows):
             lengths = [window.computed_rows for window in windows[tile]]
             packing = Packing.of(lengths, outputs[0].device)
-            x = project(self.stack(self.subsample(windows[tile], features(list(inputs[tile]))), packing))
+            x = project(stack(self.subsample(windows[tile], features(list(inputs[tile]))), packing))
             rows = [part[: len(output)] for part, output in zip(x.split(lengths), outputs[tile], strict=True)]
             torch._foreach_copy_(list(outputs[tile]), rows)
             del x, rows  # Or they would add to the next tile's peak.
