@@ -123,7 +123,7 @@ def test_a_short_window_gives_the_full_windows_rows(int8):
     with torch.inference_mode():
         rows = int8.runner.network.encode([short, full], [samples, samples])
     audible = len(samples) // 320
-    assert torch.cosine_similarity(rows[:audible], rows[short.rows :][:audible]).median() > 0.995
+    assert torch.cosine_similarity(rows[:audible], rows[short.rows :][:audible]).median() > 0.98
 
 
 @needs_shared

@@ -19,6 +19,8 @@ ENVIRONMENT = {
     # glibc reuses a step's tensors, rather than unmap them and fault them in again. Idle, the engine trims.
     "MALLOC_MMAP_THRESHOLD_": str(32 * MiB),
     "MALLOC_TRIM_THRESHOLD_": str(64 * MiB),
+    # Cached slivers of aligned allocations keep freed tensors from merging, which doubles the heap.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # oneDNN compiles a kernel for every shape, and by default keeps a thousand in each of two caches.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "256",
