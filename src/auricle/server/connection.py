@@ -50,7 +50,6 @@ class GuardedConnection(H11Protocol):
         if self._head_is_too_large():
             return self.send_400_response("")
         self._stop_timers(*self._timers)
-        self.transport.set_write_buffer_limits()
         super().handle_websocket_upgrade(event)
 
     def on_response_complete(self) -> None:

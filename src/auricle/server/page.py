@@ -54,6 +54,7 @@ async def about(request: Request) -> dict[str, Any]:
     return {
         "model": served_names(request)[0],
         "runs_on": f"{service.plan.hardware.name}, {service.plan.precision}",
+        "on_gpu": service.plan.hardware.is_cuda,
         "answers_questions": is_phi4,
         "times_words": not is_phi4,
         "languages": {code: language_name(code).title() for code in codes},

@@ -31,6 +31,9 @@ async def realtime(socket: WebSocket) -> None:
         try:
             # A browser gives up unless one of its offers is taken.
             await socket.accept(SUBPROTOCOL if SUBPROTOCOL in offered else next(iter(offered), None))
+        except OSError:  # The client has left already.
+            return
+        try:
             async with asyncio.TaskGroup() as tasks:
                 await Session(socket, model, room, tasks).run(beta=beta)
         except* WebSocketDisconnect:

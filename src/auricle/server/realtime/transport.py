@@ -9,6 +9,7 @@ from wsproto import events
 
 from auricle.budget import Budget
 from auricle.server.realtime.inbox import PARCEL, SHUTDOWN, Parcel
+from auricle.server.responses import WRITE_BYTES
 from auricle.sizes import KiB
 
 # A client's pings queue behind its audio, so the kernel should not take in minutes of that.
@@ -18,9 +19,9 @@ KERNEL_BUFFER_BYTES = 256 * KiB
 class GuardedSocket(WSProtocol):
     """Holds one message for the app, and reads no further until the app has taken it."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, disk: Budget | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._disk: Budget = self.config.app.state.service.disk  # type: ignore[union-attr]
+        self._disk: Budget = disk or self.config.app.state.service.disk  # type: ignore[union-attr]
         self._arriving = Parcel(self._disk)
         self._stalled: asyncio.TimerHandle | None = None
 
@@ -40,12 +41,10 @@ class GuardedSocket(WSProtocol):
                 case events.Request():
                     self.handle_connect(event)
                 # Pongs would pile up for a client that reads nothing.
-                case events.Ping() if self.writable.is_set():
+                case events.Ping() if self.transport.get_write_buffer_size() < WRITE_BYTES:
                     self.handle_ping(event)
-                case events.Message():
-                    self._arriving.write(event.data)
-                    if event.message_finished:
-                        return self._hand_over()
+                case events.Message() if self.take(event):
+                    return
 
     async def receive(self) -> Any:
         message = await super().receive()
@@ -74,14 +73,21 @@ class GuardedSocket(WSProtocol):
 
     def shutdown(self) -> None:
         """uvicorn would hang up at once. The app is told instead, so that it can finish its turns."""
-        self._deliver(SHUTDOWN, True)
+        self._deliver({SHUTDOWN: True})
 
-    def _hand_over(self) -> None:
-        self._deliver(PARCEL, self._arriving)
-        self._arriving = Parcel(self._disk)
+    def take(self, event: events.Message[Any]) -> bool:
+        """One fragment of a message. Returns whether it handed something over."""
+        self._arriving.write(event.data)
+        if event.message_finished:
+            self.hand_over({PARCEL: self._arriving})
+            self._arriving = Parcel(self._disk)
+        return event.message_finished
+
+    def hand_over(self, fields: dict[str, object]) -> None:
+        self._deliver(fields)
         self.read_paused = True
         self.transport.pause_reading()
 
-    def _deliver(self, key: str, value: object) -> None:
-        message: Any = {"type": "websocket.receive", key: value}
+    def _deliver(self, fields: dict[str, object]) -> None:
+        message: Any = {"type": "websocket.receive", **fields}
         self.queue.put_nowait(message)
