@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+MIN_CPU_PIECES = 4
 OPEN_BYTES = 64 * KiB
 READING_SHARE = 0.75
 # What the transcript holds for each token: its id, log-probability, text and share of a word.
@@ -89,6 +90,8 @@ class Transcription:
         self._rules = self._recogniser.cut_rules
         # Half of a step is left to other requests.
         self._max_running = max(1, service.plan.step.sequences // 2)
+        if not service.plan.precision.is_cuda:  # More would take memory and be no faster.
+            self._max_running = min(self._max_running, max(MIN_CPU_PIECES, service.plan.hardware.cores))
         self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
         self._num_finished = 0
         self._changed = asyncio.Event()
@@ -163,12 +166,11 @@ class Transcription:
             await self._launch_all(await off_loop(cutter.finish))
 
     def _reserve_buffer(self, buffer: Reservation) -> None:
-        """Reading can wait its turn, so it leaves a part of the budget to what cannot."""
+        """Reading can wait its turn, so it leaves a part of any but a tiny budget to what cannot."""
         memory = self._service.memory
         num_bytes = BUFFER_BYTES + self._rules.held_samples * SAMPLE_BYTES + 2 * BLOCK_BYTES
-        if num_bytes <= READING_SHARE * memory.total_bytes / 2 and (
-            memory.used_bytes + num_bytes > READING_SHARE * memory.total_bytes
-        ):
+        share_bytes = READING_SHARE * memory.total_bytes
+        if 2 * num_bytes <= share_bytes < memory.used_bytes + num_bytes:
             raise Overloaded(f"Other requests are using the planned {memory.name}; try again shortly.")
         buffer.resize(num_bytes)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from auricle.hardware import Precision
 from auricle.ops import onednn
+from auricle.ops.precision import BLOCK_VALUES
 from auricle.ops.thinning import Thinning
 
 Attention = Callable[[Tensor, Thinning], Tensor]
@@ -38,14 +39,15 @@ def _fused(qkv: Tensor, thinning: Thinning) -> Tensor:
 def _by_head(qkv: Tensor, thinning: Thinning) -> Tensor:
     """The fused CPU kernel leaves AVX-512's bfloat16 instructions idle; plain products are twice as fast."""
     result = qkv.new_empty(qkv[:, :, 0].shape)
-    log_weight = thinning.log_weight(qkv.shape[1])
+    heads_at_once = max(1, 2 * BLOCK_VALUES // qkv.shape[1] ** 2)
     for (q, k, v), out in zip(qkv.permute(0, 2, 3, 1, 4), result.transpose(1, 2), strict=True):
         # What all keys share cancels in the softmax, and would use up the scores' few digits.
         parts = (q * q.shape[-1] ** -0.5, k - k.mean(1, keepdim=True), v)
         q, k, v = (part.to(torch.bfloat16, memory_format=torch.contiguous_format) for part in parts)
-        for head in range(0, len(q), 2):
-            pair = slice(head, head + 2)
-            scores = q[pair] @ k[pair].mT
-            scores[..., -thinning.thinned_keys :].add_(log_weight)
-            out[pair] = torch.softmax(scores, -1, out=scores) @ v[pair]
+        for first in range(0, len(q), heads_at_once):
+            heads = slice(first, first + heads_at_once)
+            scores = q[heads] @ k[heads].mT
+            scores[..., -thinning.thinned_keys :].add_(thinning.log_weight(scores.shape[-1]))
+            out[heads] = torch.softmax(scores, -1, out=scores) @ v[heads]
+            del scores  # Or it would live until the next is made.
     return result

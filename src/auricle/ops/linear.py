@@ -3,6 +3,7 @@
 No layer here shares anything between the rows of its input, so a row's result is its own.
 """
 
+from collections.abc import Iterator
 from typing import Literal
 
 import torch
@@ -104,8 +105,10 @@ class IntegerLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         low = x.amin(-1, keepdim=True)
         step = x.amax(-1, keepdim=True).sub_(low).div_(255).clamp_min_(1e-12)
+        levels = torch.empty(x.shape, dtype=torch.uint8)
         # Conversion truncates, hence the half. Through int16 it is vectorised, and so twice as fast.
-        levels = (x - (low - step / 2)).div_(step).to(torch.int16).to(torch.uint8)
+        for block, floor, block_step, out in _in_blocks(x, low - step / 2, step, levels):
+            out.copy_((block - floor).div_(block_step).to(torch.int16))
         y = onednn.linear_int8(levels, self.weight, self.scales, self.zero_points)
         y = y.mul_(step) if self.bias is None else torch.addcmul(self.bias, y, step, out=y)
         return y.addcmul_(low, self.sums)
@@ -144,17 +147,17 @@ def _unpacked(weight: Tensor, bias: Tensor | None, precision: Precision, row_cou
     return (HalfLinear if onednn.multiplies(dtype) else WidenedLinear)(weight.to(dtype), bias)
 
 
-def _block_rows(weight: Tensor) -> int:
-    return max(1, BLOCK_VALUES // weight.shape[1])
+def _in_blocks(lead: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each tensor, as many at a time as make a block of the first."""
+    rows = max(1, BLOCK_VALUES // lead.shape[1:].numel())
+    return zip(*(whole.split(rows) for whole in (lead, *others)), strict=True)
 
 
 def _quantise(weight: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Whole numbers within ±limit, and for each row a bfloat16 scale, the only kind that all kernels take."""
     levels = torch.empty(weight.shape, dtype=torch.int8)
     scales = torch.empty(len(weight), 1, dtype=torch.bfloat16)
-    for block, block_levels, scale in zip(
-        *(whole.split(_block_rows(weight)) for whole in (weight, levels, scales)), strict=True
-    ):
+    for block, block_levels, scale in _in_blocks(weight, levels, scales):
         wide = block.float()
         # Rounding a scale to bfloat16 moves it by at most 1 in 256, so no level rounds past the limit.
         scale.copy_(wide.abs().amax(1, keepdim=True).div_(limit).clamp_min_(1e-30))
@@ -166,7 +169,7 @@ def _widened_product(x: Tensor, weight: Tensor) -> Tensor:
     """Widens the weight to float32 a block at a time, so that the wide copy stays in the CPU's cache."""
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     y = rows.new_empty(len(weight), len(rows))
-    for block, part in zip(weight.split(_block_rows(weight)), y.split(_block_rows(weight)), strict=True):
+    for block, part in _in_blocks(weight, y):
         # oneDNN rearranges its second operand, which is why the weight goes first.
         part.copy_(onednn.linear(block.float(), rows) if onednn.IS_USED else block.float() @ rows.T)
     return y.T.contiguous().view(*x.shape[:-1], -1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from auricle.models.whisper.features import LogMel
-from auricle.models.whisper.layers import FeedForward, Loader
+from auricle.models.whisper.layers import FeedForward, Loader, gelu_
 from auricle.models.whisper.spec import LAST_ROWS, THINNED_ROWS, WhisperSpec
 from auricle.ops.attention import make_attention
 from auricle.ops.linear import make_linear
@@ -24,7 +24,7 @@ class Convolution:
 
     def __call__(self, x: Tensor) -> Tensor:
         taps = F.pad(x, (0, 0, 1, 1)).unfold(0, 3, self.stride).transpose(1, 2).flatten(1)
-        return F.gelu(self.linear(taps.contiguous()))
+        return gelu_(self.linear(taps.contiguous()))
 
 
 class EncoderLayer:

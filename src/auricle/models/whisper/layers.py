@@ -10,6 +10,8 @@ from auricle.hardware import Precision
 from auricle.models.weights import Weights
 from auricle.ops.linear import Linear, RowCount, make_linear
 
+gelu_ = torch.ops.aten.gelu_.default
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -64,4 +66,4 @@ class FeedForward:
         self.down = load.linear("fc2", load.width, hidden_width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(self.norm(x)))).add_(x)
+        return self.down(gelu_(self.up(self.norm(x)))).add_(x)

@@ -141,7 +141,7 @@ class WhisperSpec:
         # On a CPU a layer may hold its input and its output in several types at once.
         item = precision.activation_bytes if precision.is_cuda else 8
         stem = window_rows * (24 * FFT_SAMPLES + 9 * width * item)
-        scores = 0 if precision.is_cuda else 8 * window_rows**2 + 8 * BLOCK_VALUES
+        scores = 0 if precision.is_cuda else 4 * window_rows**2 + 8 * BLOCK_VALUES
         layer = computed_rows * item * max(3 * width + 2 * self.encoder.hidden_width, 8 * width)
         return max(stem + computed_rows * width * item, layer + scores)
 
