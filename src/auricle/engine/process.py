@@ -22,8 +22,8 @@ ENVIRONMENT = {
     # Cached slivers of aligned allocations keep freed tensors from merging, which doubles the heap.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # oneDNN compiles a kernel for every shape, and by default keeps a thousand in each of two caches.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
-    "LRU_CACHE_CAPACITY": "256",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "16",
 }
 
 
