@@ -48,5 +48,6 @@ def require_triton() -> None:
     except Exception as error:
         raise SetupError(
             "A GPU needs Triton, which comes with PyTorch on Linux, and Triton needs a C compiler and "
-            f"Python's headers (on Debian, gcc and python3-dev). Without them, use the CPU. Triton says: {error}"
+            "Python's headers (on Debian, gcc and python3-dev). Install them, or use the CPU. "
+            f"Triton failed to start: {error}"
         ) from error
