@@ -76,6 +76,10 @@ def test_a_window_holds_its_clip_and_a_margin(tiny, spec):
         assert read_spec(tiny, options).window(1).rows == 1500
 
 
+def test_the_larger_models_keep_the_full_window(tiny, tmp_path):
+    assert changed_spec(tiny, tmp_path, encoder_layers=24).window(1).rows == 1500
+
+
 def test_languages_are_known_by_code_name_and_tag(tiny, prompts):
     published = tiny.read_json("generation_config.json")["lang_to_id"]
     assert {f"<|{code}|>": token for code, token in prompts.languages.items()} == published

@@ -36,7 +36,7 @@ def engine_flags(
     load_format: Annotated[str, _model_flag("auto, or dummy for random weights.")] = "auto",
     enforce_eager: Annotated[bool, _model_flag("Use no CUDA graphs.", "--enforce-eager")] = False,
     full_window: Annotated[
-        bool, _model_flag("Give Whisper's encoder 30 s however short the audio.", "--full-window")
+        bool, _model_flag("Compute all of Whisper's 30 s, not a sample of its silence.", "--full-window")
     ] = False,
 ) -> EngineOptions:
     choices: dict[str, Any] = {"dtype": DTYPE_ALIASES.get(dtype, dtype), "load_format": load_format}

@@ -28,6 +28,8 @@ THINNED_ROWS = 96
 _MARGIN_ROWS = 25
 # Kernels are compiled for each length, so there are few lengths.
 _STEP_ROWS = 50
+# Up to whisper-small it costs no accuracy. Deeper encoders keep the full window: it makes them less sure.
+_MAX_SHORTENED_LAYERS = 12
 
 _ENGLISH_VOCAB_SIZE = 51_864
 _FIXED_FIELDS = {"activation_function": "gelu", "scale_embedding": False}
@@ -72,10 +74,12 @@ class WhisperSpec:
                 raise SetupError(f"Whisper with {name} = {config[name]!r} is not supported.")
         has_generation = checkpoint.find("generation_config.json")
         generation = checkpoint.read_json("generation_config.json") if has_generation else {}
-        decoder, vocab_size = Stack.read(config, "decoder"), _size(config, "vocab_size")
+        encoder, decoder = Stack.read(config, "encoder"), Stack.read(config, "decoder")
+        vocab_size = _size(config, "vocab_size")
+        is_exact = options.full_window or options.dtype == "float32"
         return cls(
             width=_size(config, "d_model"),
-            encoder=Stack.read(config, "encoder"),
+            encoder=encoder,
             decoder=decoder,
             mel_bins=_size(config, "num_mel_bins"),
             vocab_size=vocab_size,
@@ -85,7 +89,7 @@ class WhisperSpec:
             has_tied_head=config.get("tie_word_embeddings", True),
             suppressed=tuple(generation.get("suppress_tokens") or config.get("suppress_tokens") or ()),
             alignment_heads=_alignment_heads(generation.get("alignment_heads"), decoder),
-            shortens_window=not options.full_window and options.dtype != "float32",
+            shortens_window=not is_exact and encoder.layers <= _MAX_SHORTENED_LAYERS,
         )
 
     @property
