@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from auricle.audio.cutter import CutRules, Cutter
+from auricle.audio.cutter import CutRules, Cutter, speech_spans
 from auricle.audio.vad import FRAME_SAMPLES, VoiceDetector, detect_voice
 from tests.recordings import read, tone
 from tests.shared import SAMPLE
@@ -105,6 +105,23 @@ def test_unbroken_speech_is_cut_without_a_gap():
     loud = np.flatnonzero(np.abs(SPEECH) > 0.02)
     samples = np.tile(SPEECH[loud[0] : loud[-1]], 16)
     np.testing.assert_array_equal(np.concatenate([piece.samples for piece in cut(samples)]), samples)
+
+
+def test_speech_under_noise_as_loud_is_not_left_out():
+    samples = np.tile(SPEECH, 7)
+    pieces = cut(samples + noise(len(samples) / RATE, SPEECH.std()))
+    assert sum(len(piece.samples) for piece in pieces) > len(samples) - RATE
+
+
+def test_a_threshold_of_zero_leaves_nothing_out():
+    pieces = cut(noise(70, 0.05), CutRules(30 * RATE, 12, 28, threshold=0))
+    np.testing.assert_array_equal(np.concatenate([piece.samples for piece in pieces]), noise(70, 0.05))
+
+
+def test_a_brief_pause_shows_although_the_voice_lingers():
+    samples = np.concatenate([tone(1), quiet(0.06), tone(1), quiet(0.2), tone(1)])
+    found = speech_spans(samples, np.ones(len(samples) // FRAME_SAMPLES, bool))
+    np.testing.assert_allclose(found, [[0, 2.06], [2.26, 3.26]], atol=0.07)
 
 
 def test_a_long_pause_is_left_out():

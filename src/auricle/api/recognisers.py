@@ -181,6 +181,8 @@ class WhisperRecogniser(Recogniser):
         return Tally(weights, code if is_sure else None)
 
     def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
+        """It opens even when the language is known: a prompt read in one step rounds differently, and the
+        words would then depend on whether the no-speech probability was wanted."""
         prompts = self._prompts
         then = prompts.task(self.options.task)
         if not prompts.languages:

@@ -39,6 +39,10 @@ def transcribe(
         bool, typer.Option("--word-timestamps", help="Add each word's times to verbose_json.")
     ] = False,
     temperature: Annotated[float, typer.Option(help="From 0 to 1.")] = 0.0,
+    vad_threshold: Annotated[
+        float | None,
+        typer.Option(help="Lower it for song or faint speech; 0 skips nothing.", show_default="0.5"),
+    ] = None,
     *,
     engine: EngineOptions,
     limits: Limits,
@@ -64,6 +68,7 @@ def transcribe(
         prompt=prompt,
         keywords=keywords or (),
         temperature=temperature,
+        vad_threshold=vad_threshold,
         timestamps=timestamps_for(format, ["word"] if word_timestamps else []),
     )
     options, recordings = checked(options), find_recordings(files)
