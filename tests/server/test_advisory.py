@@ -35,7 +35,7 @@ def test_the_advisorys_requests_are_answered_and_memory_comes_back(phi4_server, 
             assert audio_tokens(phi4_server, ten_minutes) == 7500
     assert peak.resident_bytes - idle_bytes <= 300 * MiB
     wait_until_idle(phi4_server)
-    wait_until(lambda: phi4_server.resident_bytes() - idle_bytes < 48 * MiB, 10)
+    wait_until(lambda: phi4_server.resident_bytes() - idle_bytes < 32 * MiB, 10)
     assert phi4_server.metrics()["engine_restarts_total"] == 0
 
 

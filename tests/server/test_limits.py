@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from auricle.server.body import READ_BYTES
 from auricle.sizes import MiB
 from tests import recordings
 from tests.server import wire
@@ -57,6 +58,16 @@ def test_senders_that_declare_much_and_go_silent_hold_nobody_up(strict_server, h
     silent = [wire.begin(strict_server, TRANSCRIPTIONS, 6 * MiB, FILE_PART) for _ in range(10)]
     assert http.post(CHAT, json=SHORT).status_code == 200
     assert [wire.read_error(connection)[0] for connection in silent] == [408] * 10
+
+
+@pytest.mark.parametrize("path", [CHAT, TRANSCRIPTIONS])
+def test_an_unfinished_body_holds_no_more_memory_than_one_read(strict_server, http, path):
+    field = b'--b\r\ncontent-disposition: form-data; name="prompt"\r\n\r\n' + b"a" * 900_000
+    with wire.begin(strict_server, path, 2 * MiB, field):
+        metrics = wait_until(
+            lambda: (now := strict_server.metrics(KEY))["used_bytes:spool"] > 800_000 and now
+        )
+    assert metrics["used_bytes:queue"] == READ_BYTES
 
 
 def test_a_sender_that_trickles_is_timed_out(strict_server):

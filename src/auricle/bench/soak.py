@@ -35,6 +35,8 @@ MIX = {
 NUM_EXCERPTS = 4
 LONG_S = 600
 HANG_S = 300
+# Both processes give freed memory back once they have been idle for a second.
+REST_S = 2
 MAX_GROWTH = 0.02
 # Batch-mates change rounding, and so now and then a token.
 MAX_CHANGED_SHARE = 0.1
@@ -214,6 +216,7 @@ def _settle(server: Server) -> int:
         if not (held_bytes := int(metrics["used_bytes:queue"] + metrics["used_bytes:spool"])):
             break
         time.sleep(0.1)
+    time.sleep(REST_S)
     return held_bytes
 
 

@@ -1,9 +1,12 @@
-"""A multipart body: one file, which streams to disk, and a few small fields.
+"""A multipart body: one file and a few small fields, all of which stream to disk.
 
 Starlette's reader would buffer both outside any budget, so this drives its parser directly.
 """
 
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 from python_multipart.exceptions import FormParserError
@@ -11,7 +14,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from auricle.errors import InvalidRequest, TooLarge
-from auricle.server.body import Scratch, read_chunks
+from auricle.server.body import Scratch, read_chunks, reserve_when_free
 from auricle.server.state import service_of
 from auricle.sizes import KiB, format_bytes
 
@@ -38,35 +41,39 @@ async def read_form(request: Request) -> Form:
         raise InvalidRequest("The body must be multipart/form-data, with the audio in 'file'.", "file")
     max_bytes = service.limits.max_upload_bytes
     too_large = TooLarge(f"The file is larger than the limit of {format_bytes(max_bytes)}.", "file")
-    upload, room = held.enter_context(Scratch(service.disk)), held.enter_context(service.memory.reserve())
-    parts, body_bytes = _Parts(upload), 0
-    try:
-        parser = parts.parser(parameters[b"boundary"])
-        async for chunk in read_chunks(request, max_bytes + MAX_FIELD_BYTES, too_large):
-            parser.write(chunk)
-            body_bytes += len(chunk)
-            if upload.num_bytes > max_bytes:
-                raise too_large
-            if body_bytes - upload.num_bytes > MAX_FIELD_BYTES:
-                raise TooLarge(f"The fields beside the file take more than {format_bytes(MAX_FIELD_BYTES)}.")
-            room.resize((body_bytes - upload.num_bytes) * FIELD_COPIES)
-    except FormParserError:
-        raise InvalidRequest("The body is not valid multipart/form-data.") from None
-    if not parts.complete:
-        raise InvalidRequest("The multipart body ends before its closing boundary.")
-    if parts.hint is None:
-        raise InvalidRequest("The request has no 'file'.", "file")
-    return Form(_nest(parts.fields), upload.rewound(), parts.hint)
+    upload = held.enter_context(Scratch(service.disk))
+    with Scratch(service.disk) as texts:
+        parts, body_bytes = _Parts(upload, texts), 0
+        try:
+            parser = parts.parser(parameters[b"boundary"])
+            async for chunk in read_chunks(request, max_bytes + MAX_FIELD_BYTES, too_large):
+                parser.write(chunk)
+                body_bytes += len(chunk)
+                if upload.num_bytes > max_bytes:
+                    raise too_large
+                if body_bytes - upload.num_bytes > MAX_FIELD_BYTES:
+                    raise TooLarge(f"The fields beside the file are over {format_bytes(MAX_FIELD_BYTES)}.")
+        except FormParserError:
+            raise InvalidRequest("The body is not valid multipart/form-data.") from None
+        if not parts.complete:
+            raise InvalidRequest("The multipart body ends before its closing boundary.")
+        if parts.hint is None:
+            raise InvalidRequest("The request has no 'file'.", "file")
+        held.enter_context(
+            await reserve_when_free(service.memory, (body_bytes - upload.num_bytes) * FIELD_COPIES)
+        )
+        return Form(_nest(parts.fields()), upload.rewound(), parts.hint)
 
 
 class _Parts:
     """Gathers what the parser calls back with."""
 
-    def __init__(self, upload: Scratch) -> None:
-        self.fields: list[tuple[bytes, bytearray]] = []
+    def __init__(self, upload: Scratch, texts: Scratch) -> None:
         self.hint: str | None = None
         self.complete = False
-        self._upload = upload
+        self._upload, self._texts = upload, texts
+        # Each field's name, and then its value, begins at one of these places in `texts`.
+        self._offsets = array("L")
         self._headers: list[tuple[bytearray, bytearray]] = []
         self._in_file = False
 
@@ -83,6 +90,13 @@ class _Parts:
             },
         )
 
+    def fields(self) -> Iterator[tuple[bytes, bytes]]:
+        file = self._texts.rewound()
+        pieces = (
+            file.read(stop - start) for start, stop in pairwise([*self._offsets, self._texts.num_bytes])
+        )
+        return zip(pieces, pieces, strict=True)
+
     def _begin(self) -> None:
         headers = {bytes(name).lower(): bytes(value) for name, value in self._headers}
         self._headers.clear()
@@ -94,22 +108,20 @@ class _Parts:
                 raise InvalidRequest("Send one 'file' in a request.", "file")
             labels = (disposition.get(b"filename", b""), headers.get(b"content-type", b""))
             self.hint = b" ".join(labels).decode(errors="replace").strip()
-        elif len(self.fields) == MAX_PARTS:
+        elif len(self._offsets) == 2 * MAX_PARTS:
             raise TooLarge(f"The form has more than {MAX_PARTS} fields.")
         else:
-            self.fields.append((name, bytearray()))
+            self._offsets.extend((self._texts.num_bytes, self._texts.num_bytes + len(name)))
+            self._texts.write(name)
 
     def _add(self, data: bytes, start: int, end: int) -> None:
-        if self._in_file:
-            self._upload.write(data[start:end])
-        else:
-            self.fields[-1][1].extend(data[start:end])
+        (self._upload if self._in_file else self._texts).write(data[start:end])
 
     def _end(self) -> None:
         self.complete = True
 
 
-def _nest(fields: list[tuple[bytes, bytearray]]) -> dict[str, Any]:
+def _nest(fields: Iterable[tuple[bytes, bytes]]) -> dict[str, Any]:
     """A name that is repeated makes a list too. An empty field is one that was not filled in."""
     values: dict[str, list[str]] = {}
     objects: dict[str, dict[str, str]] = {}

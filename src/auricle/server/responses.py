@@ -56,6 +56,8 @@ class _Piecewise(Response):
                     await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                     started = True
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
+                # With a backlog and a client that has left, nothing else here would ever yield.
+                await asyncio.sleep(0)
         await send({"type": "http.response.body"})
 
 
@@ -81,7 +83,6 @@ def json_response(value: dict[str, Any]) -> Response:
         piece = first
         while piece:
             yield piece
-            await asyncio.sleep(0)
             piece = _next_piece(texts)
 
     return _Piecewise(pieces(), {"content-type": "application/json"})
