@@ -101,7 +101,7 @@ def decoding(spec, network, precision, tokens, keys):
 
 def test_the_published_model_loads_in_little_more_than_it_keeps():
     assert FULL.weight_bytes(BFLOAT16) == pytest.approx(9.50e9, rel=1e-3)
-    assert FULL.loading_bytes(BFLOAT16) < 0.05 * FULL.weight_bytes(BFLOAT16)
+    assert FULL.loading_bytes(BFLOAT16) < 0.06 * FULL.weight_bytes(BFLOAT16)
 
 
 def test_a_dummy_tensor_holds_no_more_than_its_own_bytes():

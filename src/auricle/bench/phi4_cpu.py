@@ -130,7 +130,8 @@ def compare(config: dict[str, Any], part: Part, dtype: DType, repeats: int) -> I
         yield f"| {name} | {times} | {theirs[name] / ours_s:.2f}x |"
 
 
-@torch.inference_mode()
+# As in transformers' `generate`. In inference mode its head copies the vocabulary's table for every prompt.
+@torch.no_grad()
 def time_side(
     kind: type[Ours | Theirs], dtype: DType, config: dict[str, Any], part: Part, repeats: int
 ) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Assembles the decoder from the official checkpoint, one tensor at a time."""
 
 import torch
+from torch import Tensor
 
 from auricle.errors import SetupError
 from auricle.hardware import Precision
@@ -51,6 +52,15 @@ class _Merger:
         wide = (precision.device, torch.float32)
         down = self.adapter_weights.take(down_name, adapter.rank, inputs).to(*wide)
         up = self.adapter_weights.take(up_name, outputs, adapter.rank).to(*wide).mul_(adapter.scale)
-        merged = self.weights.take(stored, outputs, inputs).to(*wide).addmm_(up, down)
+        merged = _add_product(self.weights.take(stored, outputs, inputs), up, down, precision)
         pair = (make_linear(down, None, precision), make_linear(up, None, precision))
         return Adapted(make_linear(merged, None, precision), pair)
+
+
+def _add_product(base: Tensor, up: Tensor, down: Tensor, precision: Precision) -> Tensor:
+    """`base + up @ down` in float32, rounded once. In parts, as fresh memory is slow to touch."""
+    times_down = make_linear(down.T, None, Precision(precision.device, "float32", "float32"))
+    merged = up.new_empty(base.shape, dtype=getattr(torch, precision.activations))
+    for part, own_base, own_up in zip(*(whole.chunk(8) for whole in (merged, base, up)), strict=True):
+        part.copy_(times_down(own_up).add_(own_base.to(up.device)))
+    return merged

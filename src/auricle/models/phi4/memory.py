@@ -48,10 +48,10 @@ def table_loading_bytes(text: DecoderConfig, precision: Precision) -> int:
 
 
 def matrix_loading_bytes(audio: EncoderConfig, text: DecoderConfig, adapter: Adapter) -> int:
-    """A matrix is held at most twice in float32 while it is merged, rounded and packed."""
+    """A matrix is held at most twice in float32, and an eighth of it twice more, while it is merged."""
     shapes = [*_encoder_linears(audio, text.width), *text.projections.values()]
     return (
-        8 * max(outputs * inputs + adapter.rank * (outputs + inputs) for outputs, inputs in shapes)
+        9 * max(outputs * inputs + adapter.rank * (outputs + inputs) for outputs, inputs in shapes)
         + _BLOCK_BYTES
     )
 
