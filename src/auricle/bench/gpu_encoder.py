@@ -40,13 +40,19 @@ class Encoders:
         self._setup, config, device = setup, setup.work.phi4, setup.precision.device
         self._spec = phi4_spec(config | {"num_hidden_layers": 1, "vocab_size": 16})
         network = self._spec.build(DummyWeights(), setup.precision)
-        self._graph_bytes = _record_graphs(network) if setup.precision.is_cuda else 0
         native = Phi4MultimodalAudioEmbedding(native_config(config)).eval().to(device, setup.dtype)
         self._runners: dict[str, Encode] = {
             OURS: partial(_ours, network),
             ACCELERATED: partial(_padded, accelerate(copy.deepcopy(native))),
             "transformers": partial(_padded, native),
         }
+        self._graph_bytes: dict[str, int] = {}
+        if setup.precision.is_cuda:
+            record, clips = make_recorder(torch.device(device)), [self._features(SAMPLE_RATE)]
+            self._graph_bytes[OURS] = _kept_bytes(lambda: record_encoder(network, record))
+            # An accelerated model records its graphs in its second short call.
+            self._runners[ACCELERATED](clips)
+            self._graph_bytes[ACCELERATED] = _kept_bytes(lambda: self._runners[ACCELERATED](clips))
         self._absent = []
         try:
             tower = build_tower(config, setup.vllm_source).to(device, setup.dtype)
@@ -63,16 +69,19 @@ class Encoders:
             yield from self._race(row, [length * self._setup.work.time_scale for length in seconds])
         yield from (Result(row, runner, None, note=reason) for runner, reason in self._absent)
 
+    def _features(self, num_samples: int) -> Tensor:
+        shape = (frames_in(num_samples), self._spec.encoder.mels)
+        return torch.randn(shape, dtype=self._setup.dtype, device=self._setup.precision.device)
+
     def _race(self, row: str, seconds: list[float]) -> Iterator[Result]:
         setup, samples = self._setup, [round(length * SAMPLE_RATE) for length in seconds]
-        randn = partial(torch.randn, dtype=setup.dtype, device=setup.precision.device)
-        clips = [randn(frames_in(count), self._spec.encoder.mels) for count in samples]
+        clips = [self._features(count) for count in samples]
         limit_ms = 1000 * setup.ceilings.encoder_s(self._spec, [*map(self._spec.rows_for, samples)])
         for runner, encode in self._runners.items():
             call, result = partial(encode, clips), partial(Result, row, runner, audio_s=sum(seconds))
             try:
                 time_ms = 1000 * median_s(call, setup.work.repeats)
-                held_bytes = self._graph_bytes if runner == OURS else 0
+                held_bytes = self._graph_bytes.get(runner, 0)
                 workspace_bytes = held_bytes + _workspace_bytes(call, setup.precision.is_cuda)
             except RuntimeError as error:  # A peer may run out of memory, or past a kernel's 32-bit indices.
                 if runner in (OURS, ACCELERATED):
@@ -82,11 +91,11 @@ class Encoders:
                 yield result(time_ms, limit=limit_ms, workspace_bytes=workspace_bytes)
 
 
-def _record_graphs(network: Phi4) -> int:
-    """Gives the memory that they hold."""
+def _kept_bytes(call: Callable[[], object]) -> int:
+    """What a call leaves taken of the GPU, as the pool of a graph does."""
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    record_encoder(network, make_recorder(torch.device("cuda")))
+    call()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved() - before
 
