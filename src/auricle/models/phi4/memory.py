@@ -47,13 +47,13 @@ def table_loading_bytes(text: DecoderConfig, precision: Precision) -> int:
     return text.vocab_size * text.width * (8 + kept) + _BLOCK_BYTES
 
 
-def matrix_loading_bytes(audio: EncoderConfig, text: DecoderConfig, adapter: Adapter) -> int:
-    """A matrix is held at most twice in float32, and an eighth of it twice more, while it is merged."""
+def matrix_loading_bytes(
+    audio: EncoderConfig, text: DecoderConfig, adapter: Adapter, precision: Precision
+) -> int:
+    """The host holds a matrix at most twice in float32, and the device an eighth of it twice more."""
     shapes = [*_encoder_linears(audio, text.width), *text.projections.values()]
-    return (
-        9 * max(outputs * inputs + adapter.rank * (outputs + inputs) for outputs, inputs in shapes)
-        + _BLOCK_BYTES
-    )
+    value_bytes = 1 if precision.is_cuda else 9
+    return max(value_bytes * o * i + 9 * adapter.rank * (o + i) for o, i in shapes) + _BLOCK_BYTES
 
 
 def encoding_bytes(audio: EncoderConfig, text_width: int, precision: Precision, computed_rows: int) -> int:

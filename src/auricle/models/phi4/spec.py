@@ -68,7 +68,9 @@ class Phi4Spec:
     def loading_bytes(self, precision: Precision) -> int:
         # The vocabulary's tables are converted first, in the room that the other weights will take.
         tables_bytes = memory.table_loading_bytes(self.decoder, precision) - self.weight_bytes(precision)
-        return max(memory.matrix_loading_bytes(self.encoder, self.decoder, self.adapter), tables_bytes)
+        return max(
+            memory.matrix_loading_bytes(self.encoder, self.decoder, self.adapter, precision), tables_bytes
+        )
 
     def encoder_bytes(self, precision: Precision, computed_rows: int) -> int:
         result_bytes = computed_rows * self.decoder.width * precision.activation_bytes
