@@ -143,7 +143,9 @@ def test_the_microphone_is_transcribed_as_it_goes_and_plays_back(page, server):
     name, srt = download(page, "SRT")
     assert name == "Microphone.srt" and re.match(r"1\n00:00:0\d,\d{3} --> ", srt)
     start_s = played_from_s(page, page.locator("#transcript span", has_text="bread").click)
-    assert 3 < start_s < page.locator("audio").evaluate("(player) => player.duration")
+    minutes, seconds, ms = map(int, re.findall(r"(\d\d):(\d\d),(\d+) -->", srt)[-1])
+    last_cue_s = 60 * minutes + seconds + ms / 1000
+    assert 0 < last_cue_s <= start_s + 0.01 < page.locator("audio").evaluate("(player) => player.duration")
     servers.wait_until(lambda: not server.metrics(KEY)["websocket_connections_active"])
 
 

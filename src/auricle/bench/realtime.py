@@ -107,7 +107,9 @@ async def _converse(
 
 async def _listen(connection: "AsyncRealtimeConnection", began: float) -> list[TimedTurn]:
     turns: list[TimedTurn] = []
-    starts_s, ends_s, is_over = [], [], False
+    starts_s: list[float] = []
+    ends_s: list[float] = []
+    is_over = False
     while not is_over or len(turns) < len(ends_s):
         event = await connection.recv()
         if event.type == "input_audio_buffer.speech_started":
