@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 # -P: a file in the user's working directory must not shadow a module.
 PYTHON = (sys.executable, "-P")
@@ -48,3 +49,12 @@ def die_with_parent() -> None:
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_children() -> None:
+    """All descendants. They are listed first, since one whose parent has died can no longer be found."""
+    import psutil  # The children that import this module have no use for it.
+
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()

@@ -27,6 +27,10 @@ class EngineOptions:
     """Compute every row of Whisper's 30 s, as the reference does, and not a sample of the silent ones."""
     speech_adapter: str | None = None
     """A folder with a Phi-4 speech adapter, to use in place of the checkpoint's own."""
+    host_share: float = 1.0
+    """Of the host's memory and cores, where replicas divide them."""
+    hosting_bytes: int = 0
+    """What the front process holds for whatever hosts it, such as Ray."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):

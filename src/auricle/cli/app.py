@@ -10,6 +10,7 @@ from auricle import __version__
 from auricle.cli.ask import ask
 from auricle.cli.audit import audit
 from auricle.cli.bench_accuracy import accuracy
+from auricle.cli.bench_cluster import cluster
 from auricle.cli.bench_cpu import cpu
 from auricle.cli.bench_phi4_cpu import phi4_cpu
 from auricle.cli.bench_gpu import gpu
@@ -30,6 +31,7 @@ app.command(cls=VllmCommand)(serve)
 app.command()(plan)
 app.command()(audit)
 bench.command()(accuracy)
+bench.command()(cluster)
 bench.command()(cpu)
 bench.command()(phi4_cpu)
 bench.command()(gpu)

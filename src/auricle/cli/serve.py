@@ -1,6 +1,5 @@
 """`auricle serve`: OpenAI's API over HTTP."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from auricle.cli import vllm_flags
 from auricle.cli.options import with_model_options
 from auricle.errors import SetupError
 from auricle.options import EngineOptions, Limits
-from auricle.server.settings import Listener, Settings
+from auricle.server.settings import Listener, Scale, Settings
 
 KEY_VARIABLES = ("AURICLE_API_KEY", "VLLM_API_KEY")
 
@@ -27,6 +26,10 @@ def _access(description: str) -> Any:
 
 def _realtime(description: str, **settings: Any) -> Any:
     return typer.Option(help=description, rich_help_panel="Realtime sessions", **settings)
+
+
+def _cluster(description: str, **settings: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel="On Ray Serve", **settings)
 
 
 def _vllm(description: str, *names: str) -> Any:
@@ -65,6 +68,9 @@ def serve(
     max_session_buffer: Annotated[
         float, _realtime("Seconds of audio that one may buffer.", min=1)
     ] = Settings.max_buffer_s,
+    replicas: Annotated[int | None, _cluster("Engines to run, each on a GPU or some cores.", min=1)] = None,
+    ray_address: Annotated[str | None, _cluster("A cluster's HOST:PORT, in place of a local Ray.")] = None,
+    replica_cores: Annotated[float | None, _cluster("By default, an equal share.", min=0.01)] = None,
     model_flag: Annotated[str | None, _vllm("The same as MODEL.", "--model")] = None,
     lora_modules: Annotated[list[str] | None, _vllm("speech=DIR: Phi-4's adapter, and an alias.")] = None,
     default_mm_loras: Annotated[str | None, _vllm('{"audio": "DIR"}: the same adapter.')] = None,
@@ -74,6 +80,7 @@ def serve(
     limits: Limits,
 ) -> None:
     """Serve a model through OpenAI's API."""
+    from auricle.cluster import run as cluster
     from auricle.engine.planner import DEFAULT_SHARE
     from auricle.server import run
 
@@ -98,14 +105,9 @@ def serve(
         session_idle_s=session_idle_timeout,
         max_buffer_s=max_session_buffer,
     )
-    _log_requests()
-    run.serve(
-        settings, Listener(host, port, uds, ssl_keyfile, ssl_certfile, max_connections, shutdown_timeout)
-    )
-
-
-def _log_requests() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    logging.getLogger("auricle").setLevel(logging.INFO)
-    # Its warnings quote what clients sent.
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    listener = Listener(host, port, uds, ssl_keyfile, ssl_certfile, max_connections, shutdown_timeout)
+    run.log_requests()
+    if replicas or ray_address or replica_cores:
+        cluster.serve(settings, listener, Scale(replicas or 1, ray_address, replica_cores))
+    else:
+        run.serve(settings, listener)

@@ -30,6 +30,8 @@ USUAL_CHAT_TOKENS = 8192
 SAMPLER_BYTES_A_LOGIT = 48
 # Freed blocks that the allocator holds but cannot reuse, as a share of a step's tensors.
 ALLOCATOR_SLACK = 0.25
+# However small the model, a GPU's allocator takes 20 MiB at a time, and cuBLAS a workspace from it.
+MIN_CUDA_STEP_BYTES = 256 * MiB
 # cuBLAS's workspace on the recording stream and the encoder's graphs; then each size's inputs and results.
 GRAPH_BYTES, GRAPH_BYTES_A_SIZE = 40 * MiB, 4 * MiB
 
@@ -37,6 +39,8 @@ GRAPH_BYTES, GRAPH_BYTES_A_SIZE = 40 * MiB, 4 * MiB
 def make_plan(spec: Spec, hardware: Hardware, options: EngineOptions, limits: Limits) -> Plan:
     """Starts from the smallest plan that works, and shares what is left among pages, queue and decoders."""
     geometry = spec.geometry
+    cores, host_bytes = hardware.cores * options.host_share, hardware.host_bytes * options.host_share
+    hardware = replace(hardware, cores=max(1, round(cores)), host_bytes=int(host_bytes))
     precision = choose_precision(options.dtype, hardware, int8_by_default=spec.int8_by_default)
     limit_bytes = _limit_bytes(hardware, options)
     context_tokens = min(options.max_model_len or geometry.context_tokens, geometry.context_tokens)
@@ -115,7 +119,7 @@ def _smallest_plan(
         "page pool": pool_bytes,
     }
     host_parts = {
-        "front process": FRONT_BYTES + FRONT_BYTES_A_TOKEN * geometry.vocab_size,
+        "front process": FRONT_BYTES + FRONT_BYTES_A_TOKEN * geometry.vocab_size + options.hosting_bytes,
         "audio decoders": MIN_DECODERS * MIN_DECODER_BYTES,
         "requests": MIN_QUEUE_BYTES,
     }
@@ -147,7 +151,8 @@ def _step_bytes(spec: Spec, precision: Precision, step: StepBudget) -> int:
     samples = 4 * geometry.window_samples * step.encoder_rows // geometry.window_rows
     network = spec.encoder_bytes(precision, step.encoder_rows) + spec.decoder_bytes(precision, step.tokens)
     sampler = step.sampled_rows * geometry.vocab_size * SAMPLER_BYTES_A_LOGIT
-    return int((samples + network + sampler) * (1 + ALLOCATOR_SLACK))
+    step_bytes = int((samples + network + sampler) * (1 + ALLOCATOR_SLACK))
+    return max(step_bytes, MIN_CUDA_STEP_BYTES) if precision.is_cuda else step_bytes
 
 
 def _graph_sizes(sequences: int) -> tuple[int, ...]:

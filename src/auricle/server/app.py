@@ -34,7 +34,7 @@ def create_app(settings: Settings) -> FastAPI:
         version=auricle.__version__,
         lifespan=_lifespan,
         root_path=settings.root_path.rstrip("/"),
-        middleware=_middleware(settings, meters),
+        middleware=middleware_for(settings, meters),
         exception_handlers={HTTPException: _routing_error},
         redirect_slashes=False,
         # Both pages load their scripts from elsewhere.
@@ -52,7 +52,7 @@ def create_app(settings: Settings) -> FastAPI:
     return app
 
 
-def _middleware(settings: Settings, meters: metrics.Metrics) -> list[Middleware]:
+def middleware_for(settings: Settings, meters: metrics.Metrics) -> list[Middleware]:
     """Outermost first. CORS is outside the door so that an allowed page can read why it was refused."""
     cors = Middleware(
         CORSMiddleware,

@@ -8,18 +8,18 @@ import signal
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from ipaddress import ip_address
 from types import FrameType
 
-import psutil
 import uvicorn
 from fastapi import FastAPI
 from prometheus_client import disable_created_metrics
 
 from auricle.api.service import Service
+from auricle.child import kill_children
 from auricle.errors import SetupError
 from auricle.server.app import create_app
 from auricle.server.connection import MAX_HEAD_BYTES, GuardedConnection
@@ -37,11 +37,32 @@ def serve(settings: Settings, listener: Listener) -> None:
         signal.signal(number, _quit_now)
     _allow_open_files(listener.max_connections)
     disable_created_metrics()
-    with _bound_socket(listener) as bound:
-        local = not listener.uds and ip_address(bound.getsockname()[0]).is_loopback
-        if not (local or listener.uds or settings.api_keys):
-            logger.warning("There is no --api-key, so whoever can reach %s can use it.", listener.host)
-        asyncio.run(_serve(replace(settings, loopback_only=local), listener, bound))
+    with bound_socket(listener) as bound:
+        asyncio.run(_serve(settle(settings, listener, bound), listener, bound))
+
+
+def settle(settings: Settings, listener: Listener, bound: socket.socket) -> Settings:
+    """Checks the listener, and returns the settings as they follow from its address."""
+    if listener.ssl_keyfile and not listener.ssl_certfile:
+        raise SetupError("--ssl-keyfile needs --ssl-certfile.")
+    if listener.ssl_certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                listener.ssl_certfile, listener.ssl_keyfile
+            )
+        except OSError as error:
+            raise SetupError(f"The TLS certificate or its key cannot be loaded: {error}.") from None
+    local = not listener.uds and ip_address(bound.getsockname()[0]).is_loopback
+    if not (local or listener.uds or settings.api_keys):
+        logger.warning("There is no --api-key, so whoever can reach %s can use it.", listener.host)
+    return replace(settings, loopback_only=local)
+
+
+def log_requests() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("auricle").setLevel(logging.INFO)
+    # Its warnings quote what clients sent.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 class _Server(uvicorn.Server):
@@ -72,12 +93,12 @@ async def _serve(settings: Settings, listener: Listener, bound: socket.socket) -
     async with app.router.lifespan_context(app):
         with _explained(listener):
             bound.listen()
-        logger.info("Serving %s at %s", app.state.service.name, _address(listener, bound))
+        logger.info("Serving %s at %s", app.state.service.name, url_of(listener, bound))
         await _Server(config, app.state.service, listener.shutdown_timeout_s).serve([bound])
 
 
 def _configure(app: FastAPI, settings: Settings, listener: Listener) -> uvicorn.Config:
-    config = uvicorn.Config(
+    return uvicorn.Config(
         app,
         http=partial(GuardedConnection, max_connections=listener.max_connections),  # type: ignore[arg-type]
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
@@ -96,17 +117,10 @@ def _configure(app: FastAPI, settings: Settings, listener: Listener) -> uvicorn.
         server_header=False,
         proxy_headers=False,
     )
-    if listener.ssl_keyfile and not listener.ssl_certfile:
-        raise SetupError("--ssl-keyfile needs --ssl-certfile.")
-    try:
-        config.load()
-    except (ssl.SSLError, OSError) as error:
-        raise SetupError(f"The TLS certificate or its key cannot be loaded: {error}.") from None
-    return config
 
 
 @contextmanager
-def _bound_socket(listener: Listener) -> Iterator[socket.socket]:
+def bound_socket(listener: Listener) -> Iterator[socket.socket]:
     """Bound before the model loads, to fail early; it refuses connections until the model is ready."""
     with _explained(listener):
         if listener.uds:
@@ -141,7 +155,7 @@ def _explained(listener: Listener) -> Iterator[None]:
         raise SetupError(f"Cannot listen on {place}: {error.strerror or error}.") from None
 
 
-def _address(listener: Listener, bound: socket.socket) -> str:
+def url_of(listener: Listener, bound: socket.socket) -> str:
     if listener.uds:
         return f"unix:{listener.uds}"
     host, port = bound.getsockname()[:2]
@@ -158,7 +172,5 @@ def _allow_open_files(max_connections: int) -> None:
 
 def _quit_now(number: int, frame: FrameType | None) -> None:
     """There is nothing to save, and unwinding could wait for a download or a thread."""
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
+    kill_children()
     os._exit(128 + number)

@@ -62,3 +62,13 @@ class Listener:
     ssl_certfile: Path | None = None
     max_connections: int = 2048
     shutdown_timeout_s: int = 300
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Ray Serve's side."""
+
+    replicas: int = 1
+    ray_address: str | None = None
+    """By default, a local Ray is started."""
+    replica_cores: float | None = None

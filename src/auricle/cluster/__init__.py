@@ -1,0 +1,1 @@
+"""The server's app as a Ray Serve deployment. Ray routes requests, and replaces replicas and nodes."""
