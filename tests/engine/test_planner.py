@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from auricle.bench.full_size import PHI4_CONFIG
+from auricle.bench.full_size import PHI4_CONFIG, phi4_spec
+from auricle.bench.gpu_setup import Workload
 from auricle.engine.capacity import capacity_of
 from auricle.engine.planner import make_plan
 from auricle.errors import SetupError
@@ -70,3 +71,9 @@ def test_without_a_budget_a_cpu_takes_what_the_work_needs_within_the_cgroup(spec
     roomy = plan_for(specs["whisper"], replace(CPU, host_bytes=1024 * GiB))
     assert roomy.limited_bytes == plan_for(specs["whisper"], CPU).limited_bytes < 4 * GiB
     assert plan_for(specs["whisper"], replace(CPU, host_bytes=2 * GiB)).limited_bytes < 2 * GiB
+
+
+def test_even_a_toy_model_leaves_a_gpus_allocator_and_cublas_their_room():
+    toy = phi4_spec(Workload.tiny().phi4)
+    assert plan_for(toy, GPU, max_num_seqs=1).device_parts["worst step"] >= 256 * MiB
+    assert plan_for(toy, CPU, max_num_seqs=1).device_parts["worst step"] < 128 * MiB
