@@ -146,7 +146,7 @@ def _request(entry: Entry, *, batched: bool) -> str:
 
 def _ask_peer(peer: Child, batched: bool, entry: Entry) -> str:
     print(_request(entry, batched=batched), end="", file=peer.requests, flush=True)
-    texts = []
+    texts: list[str] = []
     for line in peer.answers:
         if (text := json.loads(line)) is None:
             return "".join(texts)

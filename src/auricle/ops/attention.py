@@ -33,7 +33,8 @@ def key_bias(
 
 def _fused(qkv: Tensor, thinning: Thinning) -> Tensor:
     bias = key_bias(qkv.shape[1], thinning, qkv.dtype, qkv.device)
-    return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), bias).transpose(1, 2)
+    queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(queries, keys, values, bias).transpose(1, 2)
 
 
 def _by_head(qkv: Tensor, thinning: Thinning) -> Tensor:

@@ -162,7 +162,8 @@ def _attend_in_tiles(
         tile = cache[:, :, None, _slots(span.pages, start, stop, cache.device)].float()
         mask = None if bias is None else bias[:, start:stop]
         if start == seen_by_all:
-            return _flash(grouped, *tile.expand(2, *grouped.shape), is_causal=True, attn_mask=mask)
+            keys, values = tile.expand(2, *grouped.shape)
+            return _flash(grouped, keys, values, is_causal=True, attn_mask=mask)
         part, log_sum = _flash(grouped.flatten(1, 2)[:, None], *tile, attn_mask=mask)
         return part.reshape(grouped.shape), log_sum.reshape(grouped.shape[:-1])
 
