@@ -198,17 +198,17 @@ def test_phi4_plays_by_segment_and_answers_questions(visit, phi4_server):
     choose(page, recordings.encode(np.pad(recordings.read(SAMPLE)[:16_000], (16_000, 0))))
     wait_until_done(page)
     assert played_from_s(page, page.locator("#transcript span").click) == pytest.approx(1, abs=0.3)
-    for number, question in enumerate((HOSTILE, "And then?")):
+    for question in (HOSTILE, "And then?"):
         with page.expect_request("**/v1/chat/completions") as asked:
             page.get_by_label("Ask about the recording").fill(question)
             page.keyboard.press("Enter")
-        expect(page.locator(".assistant").nth(number)).not_to_be_empty()
-        expect(page.locator(".user").nth(number)).to_have_text(question)
+        expect(page.locator(".user").first).to_have_text(question)
+        expect(page.locator(".assistant").first).not_to_be_empty()
         page.get_by_role("button", name="Stop").click()  # Random weights would go on to the context's end.
         expect(page.get_by_role("button", name="Ask")).to_be_visible()
     first, answer, second = asked.value.post_data_json["messages"]
     assert [part["type"] for part in first["content"] + second["content"]] == ["input_audio", "text", "text"]
-    assert answer["content"] == page.locator(".assistant").first.text_content()
+    assert answer["content"] == page.locator(".assistant").last.text_content()
 
 
 def test_only_the_static_files_are_public(server):

@@ -17,7 +17,8 @@ export class Conversation {
   async ask(question, signal) {
     const asked = element("p", { className: "user", dir: "auto" }, question);
     const answer = element("p", { className: "assistant", dir: "auto" });
-    this.#box.append(asked, answer);
+    // Newest first, below the form, so that a growing answer does not move the button that stops it.
+    this.#box.prepend(asked, answer);
     const content = [{ type: "text", text: question }];
     const messages = [...this.#messages, { role: "user", content }];
     try {
