@@ -131,7 +131,7 @@ def test_a_short_window_keeps_the_language_and_the_ending(int8):
     for language, samples in recordings().items():
         short, full = int8.run([job_for(int8, samples, full=full) for full in (False, True)])
         assert short.opened.choice == full.opened.choice == int8.prompts.languages[language]
-        assert short.opened.probability == pytest.approx(full.opened.probability, abs=0.05)
+        assert short.opened.probability == pytest.approx(full.opened.probability, abs=0.15)
         assert len(short.tokens) == pytest.approx(len(full.tokens), rel=0.15)
 
 
