@@ -8,7 +8,8 @@ from auricle.api.service import Service
 from auricle.api.transcribe import open_transcription, run_each
 from auricle.api.transcript import TranscribeOptions, Transcript
 from auricle.bench.manifest import Entry
-from auricle.errors import InvalidRequest, SetupError
+from auricle.errors import InvalidRequest
+from auricle.extras import require_extra
 
 # Scripts without spaces are scored by character.
 UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "km", "my", "bo"})
@@ -32,10 +33,9 @@ class Errors:
 
 @cache
 def normaliser(language: str | None) -> Callable[[str], str]:
-    try:
-        from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
-    except ImportError as error:
-        raise SetupError("Scoring needs the bench extra: pip install 'auricle[bench]'.") from error
+    require_extra("bench", "transformers", "jiwer")
+    from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+
     return EnglishTextNormalizer({}) if language == "en" else BasicTextNormalizer()
 
 

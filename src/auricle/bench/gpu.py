@@ -22,6 +22,7 @@ from auricle.bench.gpu_setup import OURS, Result, Setup, Workload
 from auricle.engine.device import detect_hardware
 from auricle.engine.planner import DEFAULT_SHARE
 from auricle.errors import AuricleError, SetupError
+from auricle.extras import require_extra
 from auricle.ops.precision import choose_precision
 from auricle.options import EngineOptions
 
@@ -42,14 +43,13 @@ def run(
         raise SetupError(f"There is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}.")
     if not tiny and not torch.cuda.is_available():
         raise SetupError("PyTorch finds no GPU. With --tiny the benchmark runs on a CPU, at a toy size.")
-    if not find_spec("transformers"):
-        raise SetupError("The peers need transformers: pip install 'auricle[bench]'.")
+    require_extra("bench", "transformers")
     hardware, work = detect_hardware("cpu" if tiny else "cuda"), Workload.tiny() if tiny else Workload()
     precision = choose_precision("float32" if tiny else "auto", hardware, int8_by_default=False)
     torch.manual_seed(0)
     ceilings = Ceilings.measure(hardware.device, getattr(torch, precision.activations), work.ceiling_side)
     setup, results = Setup(work, precision, ceilings, vllm_source), []
-    with torch.inference_mode():
+    with torch.no_grad():  # As `generate` does. Under `inference_mode`, transformers can be far slower.
         for stage, its_rows in _STAGES:
             if chosen := [row for row in its_rows if row in (rows or ROWS)]:
                 gc.collect()

@@ -8,6 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from auricle.errors import AuricleError
+
 
 def audit(
     target: Annotated[
@@ -46,7 +48,7 @@ def audit(
             report = check.audit(subject.load_build(target), numbers, budget=budget, real=real, grad=grad)
         if plot:
             save_plot(report, target, plot)
-    except subject.AuditError as error:
+    except AuricleError as error:
         _refuse(str(error))
     if as_json:
         typer.echo(json.dumps(report.to_dict(), indent=2))

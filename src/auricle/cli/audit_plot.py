@@ -1,9 +1,9 @@
 """An audit's plot: live memory over the forward pass, a panel for each device and a line for each size."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 from auricle.audit import AuditError, Report
+from auricle.extras import require_extra
 from auricle.sizes import MiB
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -15,8 +15,7 @@ def check_plot_path(path: Path) -> None:
         raise AuditError(f"The plot's name must end in one of {', '.join(_SUFFIXES)}, and {path} does not.")
     if not path.parent.is_dir():
         raise AuditError(f"There is no folder {path.parent} for the plot.")
-    if find_spec("matplotlib") is None:
-        raise AuditError("--plot needs matplotlib: pip install 'auricle[plot]'.")
+    require_extra("plot", "matplotlib")
 
 
 def save_plot(report: Report, title: str, path: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from auricle.errors import SetupError
+from auricle.extras import require_extra
 
 
 def cpu(
@@ -22,10 +22,7 @@ def cpu(
     ] = 600,
 ) -> None:
     """Run a new server and faster-whisper int8 in turns on the same audio."""
-    from importlib.util import find_spec
-
-    if not all(map(find_spec, ("faster_whisper", "jiwer", "transformers"))):
-        raise SetupError("The benchmark needs the bench extra: pip install 'auricle[bench]'.")
+    require_extra("bench", "faster_whisper", "jiwer", "transformers")
     from auricle.bench.cpu import HEADING, compare
     from auricle.bench.manifest import read_manifest
 

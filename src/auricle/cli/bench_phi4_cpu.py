@@ -1,11 +1,10 @@
 """`auricle bench phi4-cpu`: Phi-4's encoder and decoder beside transformers'."""
 
-from importlib.util import find_spec
 from typing import Annotated, Literal
 
 import typer
 
-from auricle.errors import SetupError
+from auricle.extras import require_extra
 
 
 def phi4_cpu(
@@ -17,8 +16,7 @@ def phi4_cpu(
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, of which the median counts.")] = 3,
 ) -> None:
     """Time Phi-4 on the CPU beside transformers, at full size with random weights."""
-    if find_spec("transformers") is None:
-        raise SetupError("This benchmark needs transformers: pip install 'auricle[bench]'.")
+    require_extra("bench", "transformers")
     from auricle.bench.full_size import PHI4_CONFIG
     from auricle.bench.phi4_cpu import compare
 
