@@ -1,9 +1,8 @@
 """What Ray adds to a request, and what floods of bytes do to its proxy and replica, on servers of our own."""
 
-import io
 import statistics
+import struct
 import time
-import wave
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -21,6 +20,9 @@ TRANSCRIPTIONS = "/v1/audio/transcriptions"
 CHUNK_BYTES = 256 * KiB
 SAMPLE_EVERY_S = 0.01
 WARM_UP_ROUNDS = 3
+SILENCE = bytes(3200)
+CLIENTS = 8
+AUDIO_METRIC = "audio_seconds_total"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,16 @@ def median_latencies_s(servers: list[Server], key: str, audio: Path, rounds: int
     return medians
 
 
+def audio_s_per_s(server: Server, key: str, audio: Path, rounds: int) -> float:
+    """With enough clients at once to keep the engine busy."""
+    files = {"file": (audio.name, audio.read_bytes())}
+    with server.http(key) as http, ThreadPoolExecutor(CLIENTS) as pool:
+        before_s, began = server.metrics(key)[AUDIO_METRIC], time.perf_counter()
+        list(pool.map(lambda _: http.post(TRANSCRIPTIONS, files=files).raise_for_status(), range(rounds)))
+        elapsed_s = time.perf_counter() - began
+    return (server.metrics(key)[AUDIO_METRIC] - before_s) / elapsed_s
+
+
 def floods(server: Server, key: str, limit_bytes: int) -> dict[str, Flood]:
     """`server` runs on a local Ray, with `limit_bytes` as its --max-upload-size."""
     cases = {
@@ -90,9 +102,10 @@ def uploader(server: Server, key: str | None, num_bytes: int) -> Callable[[], in
     """Sends a moment of silence with `num_bytes` of padding, all of it, whatever the server answers."""
 
     def body() -> Iterator[bytes]:
-        yield b'--b\r\ncontent-disposition: form-data; name="file"; filename="a.wav"\r\n\r\n' + _silence()
+        yield b'--b\r\ncontent-disposition: form-data; name="file"; filename="a.wav"\r\n\r\n'
+        yield _padded_wav_head(num_bytes // CHUNK_BYTES * CHUNK_BYTES)
         yield from [bytes(CHUNK_BYTES)] * (num_bytes // CHUNK_BYTES)
-        yield b"\r\n--b--\r\n"
+        yield struct.pack("<4sI", b"data", len(SILENCE)) + SILENCE + b"\r\n--b--\r\n"
 
     def upload() -> int:
         with server.http(key) as http:
@@ -102,9 +115,12 @@ def uploader(server: Server, key: str | None, num_bytes: int) -> Callable[[], in
     return upload
 
 
-def _silence() -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
-        writer.writeframes(bytes(3200))
-    return file.getvalue()
+def _padded_wav_head(padding_bytes: int) -> bytes:
+    """16 kHz PCM, with the padding in a chunk that decoders skip."""
+    return b"".join(
+        [
+            struct.pack("<4sI4s", b"RIFF", 44 + padding_bytes + len(SILENCE), b"WAVE"),
+            struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, 16_000, 32_000, 2, 16),
+            struct.pack("<4sI", b"JUNK", padding_bytes),
+        ]
+    )

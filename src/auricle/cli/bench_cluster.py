@@ -20,7 +20,7 @@ def cluster(
     max_upload_size: Annotated[str, typer.Option(help="The limit that the floods test.")] = "256MiB",
 ) -> None:
     """Compare a new server with one on a local Ray, and flood the latter with uploads."""
-    from auricle.bench.cluster import floods, median_latencies_s
+    from auricle.bench.cluster import audio_s_per_s, floods, median_latencies_s
     from auricle.bench.launch import launch
 
     audio = audio or SAMPLE
@@ -29,14 +29,17 @@ def cluster(
     key = secrets.token_hex()
     flags, env = (model, "--max-upload-size", max_upload_size), {"AURICLE_API_KEY": key}
     with launch(*flags, env=env) as alone, launch(*flags, "--replicas", 1, env=env) as on_ray:
-        print(f"{'Median latency':<42}{'alone':>12}{'on Ray':>12}{'added':>12}")
-        for kind, (alone_s, ray_s) in median_latencies_s([alone, on_ray], key, audio, rounds).items():
-            print(f"{kind:<42}" + "".join(f"{1000 * s:>9.1f} ms" for s in (alone_s, ray_s, ray_s - alone_s)))
-        print(
-            f"{'Resident memory':<42}"
-            + "".join(f"{format_bytes(s.resident_bytes()):>12}" for s in (alone, on_ray))
-        )
-        print(f"\n{'Peak growth under uploads':<42}{'proxy':>12}{'replica':>12}{'time':>12}  statuses")
+        both = [alone, on_ray]
+        _row("", "alone", "on Ray", "added")
+        for kind, (alone_s, ray_s) in median_latencies_s(both, key, audio, rounds).items():
+            _row(f"{kind}, median", *(f"{1000 * s:.1f} ms" for s in (alone_s, ray_s, ray_s - alone_s)))
+        _row("seconds of audio a second", *(f"{audio_s_per_s(s, key, audio, 2 * rounds):.1f}" for s in both))
+        _row("resident, all processes", *(format_bytes(server.resident_bytes()) for server in both))
+        _row("Peak growth under uploads", "proxy", "replica", "time", "statuses")
         for name, flood in floods(on_ray, key, parse_bytes(max_upload_size)).items():
-            proxy, replica = map(format_bytes, (flood.proxy_growth_bytes, flood.replica_growth_bytes))
-            print(f"{name:<42}{proxy:>12}{replica:>12}{flood.seconds:>10.1f} s  {dict(flood.statuses)}")
+            growth = map(format_bytes, (flood.proxy_growth_bytes, flood.replica_growth_bytes))
+            _row(name, *growth, f"{flood.seconds:.1f} s", str(dict(flood.statuses)))
+
+
+def _row(title: str, *cells: str) -> None:
+    print(f"{title:<42}", *(f"{cell:>11}" for cell in cells), flush=True)

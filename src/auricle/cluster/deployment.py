@@ -75,7 +75,7 @@ def application(arguments: Arguments, replicas: int) -> serve.Application:
         num_replicas=replicas,
         ray_actor_options=resources,
         max_ongoing_requests=max_requests,
-        max_queued_requests=max_requests,
+        max_queued_requests=max_requests * replicas,
         backpressure_config={"status_code": 429, "retry_after_s": RETRY_AFTER_S},
         graceful_shutdown_timeout_s=arguments.shutdown_timeout_s,
         graceful_shutdown_wait_loop_s=0.2,

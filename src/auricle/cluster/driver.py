@@ -1,4 +1,4 @@
-"""What `auricle serve --replicas` does on a Ray cluster: it deploys the app, waits, and takes it down again."""
+"""What `auricle serve --replicas` does on a Ray cluster: deploy the app, wait, and take it down again."""
 
 import logging
 import signal
@@ -27,6 +27,8 @@ CONTROLLER_ENVIRONMENT = proxy.ENVIRONMENT | {
     # These would open further ports, on every interface.
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    # A proxy would fill its own node's replicas to the brim while the others stood idle.
+    "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # A busy node takes a while to import the guard.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }

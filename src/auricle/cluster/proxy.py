@@ -32,7 +32,7 @@ from auricle.server.settings import Listener, Settings
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.install", "RAY_USE_UVLOOP": "0"}
 SETTINGS_KEY = b"auricle.settings"
 REFRESH_S = 2.0
-RAY_HEALTH_PATH = "/-/healthz"
+RAY_HEALTH_PATH, RAY_ROUTES_PATH = "/-/healthz", "/-/routes"
 TRY_AGAIN_LATER = 1013  # A WebSocket's close code.
 
 
@@ -100,11 +100,12 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == RAY_HEALTH_PATH:
             return await self._ray(hide_headers(scope), receive, send)
-        settings, passage = self._published.settings, _Passage(self._ray, receive, send)
+        settings, passage = self._published.settings, _Passage(self._ray, scope, receive, send)
         try:
             if settings is None:
                 raise _unavailable()
-            await Door(passage.run, settings)(scope, receive, send)
+            mounted = {**scope, "root_path": settings.root_path.rstrip("/")}
+            await Door(passage.run, settings)(mounted, receive, send)
         except Failure as failure:
             await self._refusal(failure, settings or Settings())(scope, passage.leftovers, send)
 
@@ -123,18 +124,20 @@ class Guard:
 class _Passage:
     """One request's way from its client, through Ray, to a replica and back."""
 
-    def __init__(self, ray: ASGIApp, receive: Receive, send: Send) -> None:
-        self._ray, self._client_receive, self._client_send = ray, receive, send
+    def __init__(self, ray: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        self._ray, self._scope, self._client_receive, self._client_send = ray, scope, receive, send
         self._to_replica: asyncio.Queue[Message] = asyncio.Queue()  # The link bounds it.
         self._link = Link(self._to_replica.put)
         self._failure = _unavailable()
         self._start: Message | None = None
         self._body_read = self._ended = False
 
-    async def run(self, scope: Scope, *_: object) -> None:
+    async def run(self, *_: object) -> None:
+        if self._scope["path"] == RAY_ROUTES_PATH:
+            raise Failure(404, "Not Found.")
         reading = asyncio.create_task(self._read_client())
         try:
-            await self._ray(hide_headers(scope), self._to_replica.get, self._write_client)
+            await self._ray(hide_headers(self._scope), self._to_replica.get, self._write_client)
         finally:
             reading.cancel()
         if not self._ended:

@@ -4,6 +4,10 @@ import asyncio
 from dataclasses import replace
 
 import ray
+from prometheus_client import disable_created_metrics
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as ray_replica
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from auricle.budget import Budget
@@ -26,9 +30,16 @@ def share_of_node() -> float:
     return granted[resource] / node["Resources"][resource]
 
 
+def _listen_on_this_node(server: object, every_interface: str) -> int:
+    return add_port_to_grpc_server(server, build_address(ray.util.get_node_ip_address(), 0))
+
+
 class Replica:
     def __init__(self, settings: Settings) -> None:
         log_requests()
+        disable_created_metrics()
+        # Ray is about to open a port of its own here, on every interface even where the node is on loopback.
+        ray_replica.add_port_to_grpc_server = _listen_on_this_node  # type: ignore[assignment]
         self._app = create_app(replace(settings, engine=replace(settings.engine, host_share=share_of_node())))
         self._sessions: set[_Visit] = set()
 

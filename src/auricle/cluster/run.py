@@ -13,7 +13,7 @@ from types import FrameType
 from auricle.child import PYTHON
 from auricle.engine.host import usable_cores
 from auricle.errors import SetupError
-from auricle.server.run import bound_socket, settle, url_of
+from auricle.server.run import allow_open_files, bound_socket, settle, url_of
 from auricle.server.settings import Listener, Scale, Settings
 
 QUIET = {
@@ -43,6 +43,7 @@ def serve(settings: Settings, listener: Listener, scale: Scale) -> None:
     with bound_socket(listener) as bound:
         settings, url = settle(settings, listener, bound), url_of(listener, bound)
         listener = replace(listener, port=bound.getsockname()[1])
+    allow_open_files(listener.max_connections)
     os.environ.update(QUIET if scale.ray_address else QUIET | new_token())
     _unwind_on_signals()
 

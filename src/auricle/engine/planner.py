@@ -72,6 +72,10 @@ def _share(hardware: Hardware, options: EngineOptions) -> float:
 
 
 def _too_small(smallest: Plan, options: EngineOptions) -> str:
+    hardware = smallest.hardware
+    if options.host_share < 1 and not hardware.is_cuda and smallest.limited_bytes > hardware.host_bytes:
+        needed, share_of_host = map(format_bytes, (smallest.limited_bytes, hardware.host_bytes))
+        return f"This model needs {needed}, and a replica's share is {share_of_host}; run fewer on a host."
     share = _share(smallest.hardware, options) if options.gpu_memory_utilization else 1.0
     needed_mib = math.ceil((smallest.limited_bytes + 1) / share / MiB)
     return (

@@ -35,7 +35,7 @@ def serve(settings: Settings, listener: Listener) -> None:
     """Returns after SIGTERM, once the requests in hand are answered."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _quit_now)
-    _allow_open_files(listener.max_connections)
+    allow_open_files(listener.max_connections)
     disable_created_metrics()
     with bound_socket(listener) as bound:
         asyncio.run(_serve(settle(settings, listener, bound), listener, bound))
@@ -162,7 +162,7 @@ def url_of(listener: Listener, bound: socket.socket) -> str:
     return f"{'https' if listener.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _allow_open_files(max_connections: int) -> None:
+def allow_open_files(max_connections: int) -> None:
     """A request holds a socket and a file or two, and a shell's usual limit is 256 or 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 4 * max_connections if hard == resource.RLIM_INFINITY else min(4 * max_connections, hard)
