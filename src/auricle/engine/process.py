@@ -15,7 +15,7 @@ ENVIRONMENT = {
     # Segments grow in place, so freed blocks do not strand memory that the plan counts on.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     # Threads spin across the gaps within a step, but soon sleep when another process has a partner's core.
-    "GOMP_SPINCOUNT": "30000",
+    "GOMP_SPINCOUNT": "10000",
     # glibc reuses a step's tensors, rather than unmap them and fault them in again. Idle, the engine trims.
     "MALLOC_MMAP_THRESHOLD_": str(32 * MiB),
     "MALLOC_TRIM_THRESHOLD_": str(64 * MiB),
