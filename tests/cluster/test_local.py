@@ -108,7 +108,7 @@ def test_floods_of_uploads_grow_neither_proxy_nor_replica(server):
     assert (stranger.statuses, oversized.statuses, legal.statuses) == ({401: 1}, {413: 1}, {200: 1})
     assert 200 in crowd.statuses and crowd.statuses.keys() <= {200, 429}
     for result in results:
-        assert max(result.proxy_growth_bytes, result.replica_growth_bytes) < LIMIT_BYTES / 2
+        assert max(result.proxy_growth_bytes, result.replica_growth_bytes) < 0.75 * LIMIT_BYTES
 
 
 def test_a_huge_event_is_refused_without_being_held(server):

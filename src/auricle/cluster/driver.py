@@ -39,7 +39,9 @@ def connected(address: str) -> Iterator[None]:
     try:
         if address != "auto":  # Ray would retry for minutes.
             parts = urlsplit(f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 0), CONNECT_TIMEOUT_S).close()
+            if not parts.port:
+                raise SetupError(f"--ray-address is the head's HOST:PORT, or auto, and not {address!r}.")
+            socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR)
     except AuthenticationError:
         raise SetupError(f"Ray at {address} wants its token; set RAY_AUTH_TOKEN.") from None
@@ -47,6 +49,8 @@ def connected(address: str) -> Iterator[None]:
         raise SetupError(
             f"No Ray answers at {address}; give its head's HOST:PORT, on a node of it."
         ) from None
+    except RuntimeError as error:  # Such as another version of Ray or of Python.
+        raise SetupError(f"Ray at {address} cannot be used: {' '.join(str(error).split())}") from None
     try:
         yield
     finally:
@@ -54,6 +58,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def drive(settings: Settings, listener: Listener, scale: Scale, url: str) -> None:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     if serve.status().proxies:
         raise SetupError(
             "Ray Serve already runs on this cluster, and Auricle's guard can only go into proxies that it "

@@ -5,6 +5,7 @@ It prints its address. Once its input closes, which a parent's death does too, i
 
 import sys
 import tempfile
+from typing import Any
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -14,7 +15,7 @@ from auricle.sizes import MiB
 
 # Only the links' windows pass through it.
 OBJECT_STORE_BYTES = 256 * MiB
-SYSTEM_CONFIG = {
+SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -23,7 +24,7 @@ SYSTEM_CONFIG = {
 
 
 class _QuietNode(Node):
-    def start_api_server(self, **_: object) -> None:  # type: ignore[override]
+    def start_api_server(self, **_: object) -> None:
         """Even with its page and usage reports off, the dashboard queries the clouds' metadata addresses."""
 
 

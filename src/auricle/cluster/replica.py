@@ -39,7 +39,7 @@ class Replica:
         log_requests()
         disable_created_metrics()
         # Ray is about to open a port of its own here, on every interface even where the node is on loopback.
-        ray_replica.add_port_to_grpc_server = _listen_on_this_node  # type: ignore[assignment]
+        ray_replica.add_port_to_grpc_server = _listen_on_this_node
         self._app = create_app(replace(settings, engine=replace(settings.engine, host_share=share_of_node())))
         self._sessions: set[_Visit] = set()
 
