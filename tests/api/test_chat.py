@@ -85,6 +85,12 @@ def test_an_answer_ends_at_a_stop_token_or_at_the_end_of_the_context(model):
     assert endless.usage.prompt_tokens + endless.usage.completion_tokens == 2048
 
 
+def test_a_stream_may_be_larger_than_the_memory_for_requests(model, monkeypatch):
+    monkeypatch.setattr(model._service.memory, "total_bytes", 4 * 2**20)
+    stream = model.chat_stream(user("hello"), max_tokens=400, ignore_eos=True, logprobs=True, top_logprobs=20)
+    assert len(stream.result().choices[0].logprobs) == 400
+
+
 def test_a_stream_that_is_dropped_frees_everything(model):
     stream = model.chat_stream(user(audio(WAV)), ignore_eos=True, n=4)
     next(stream)

@@ -57,12 +57,14 @@ def played_from_s(page, action):
     page.evaluate(
         """() => {
             const player = document.querySelector("audio");
-            window.seek = new Promise((resolve) => (player.onseeking = () => resolve(player.currentTime)));
+            const state = () => [player.currentTime, player.paused];
+            window.seek = new Promise((resolve) => (player.onseeking = () => resolve(state())));
         }"""
     )
     action()
-    assert not page.locator("audio").evaluate("(player) => player.paused")
-    return page.evaluate("() => window.seek")
+    position_s, is_paused = page.evaluate("() => window.seek")
+    assert not is_paused
+    return position_s
 
 
 def transcribe(server, **fields):

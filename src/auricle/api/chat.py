@@ -38,30 +38,39 @@ class Chat:
         self.usage = usage
         self.skipped: list[Skipped] = []
         self._service, self._options, self._memory = service, options, memory
-        self._parts: asyncio.Queue[Choice | Exception] = asyncio.Queue()
-        self._answers: list[list[Choice]] = [[] for _ in range(options.n)]
+        # Each part comes with the bytes that were reserved for it.
+        self._parts: asyncio.Queue[tuple[Choice, int] | Exception] = asyncio.Queue()
+        self._num_unfinished = options.n
 
     async def __aiter__(self) -> AsyncIterator[Choice]:
-        while not all(parts and parts[-1].finish_reason for parts in self._answers):
-            part = await self._parts.get()
-            if isinstance(part, Exception):
-                raise part
-            self._answers[part.index].append(part)
+        """A part that has been handed on costs nothing more, so a stream can be of any length."""
+        while self._num_unfinished:
+            part, part_bytes = await self._next()
             yield part
+            self._memory.resize(self._memory.num_bytes - part_bytes)
 
-    async def reply(self) -> Reply:
-        """The whole answers, including the parts that were iterated before."""
-        async for _ in self:
-            pass
+    async def reply(self, taken: Sequence[Choice] = ()) -> Reply:
+        """The whole answers, from the parts that were `taken` by iterating and all that remain."""
+        parts = list(taken)
+        while self._num_unfinished:
+            parts.append((await self._next())[0])
+        answers = [[part for part in parts if part.index == index] for index in range(self._options.n)]
         choices = [
             replace(
-                parts[-1],
-                text="".join(part.text for part in parts),
-                logprobs=[token for part in parts for token in part.logprobs],
+                own[-1],
+                text="".join(part.text for part in own),
+                logprobs=[token for part in own for token in part.logprobs],
             )
-            for parts in self._answers
+            for own in answers
         ]
         return Reply(choices, self.usage, self.skipped)
+
+    async def _next(self) -> tuple[Choice, int]:
+        item = await self._parts.get()
+        if isinstance(item, Exception):
+            raise item
+        self._num_unfinished -= item[0].finish_reason is not None
+        return item
 
     async def _answer(self, index: int, job: Job) -> None:
         """Takes tokens as fast as they come and pays for them, so a slow reader hoards nothing unseen."""
@@ -73,12 +82,14 @@ class Chat:
         try:
             async with aclosing(self._service.engine.run(job)) as updates:
                 async for update in updates:
-                    self._memory.resize(self._memory.num_bytes + token_bytes * len(update.tokens))
+                    part_bytes = token_bytes * len(update.tokens)
+                    context_bytes = PROMPT_BYTES_A_TOKEN * len(update.tokens)
+                    self._memory.resize(self._memory.num_bytes + part_bytes + context_bytes)
                     counted = answer.num_tokens
                     part = answer.advance(update)
                     self.usage.completion_tokens += answer.num_tokens - counted
                     if part.text or part.logprobs or part.finish_reason:
-                        self._parts.put_nowait(part)
+                        self._parts.put_nowait((part, part_bytes))
                     if part.finish_reason:
                         return
         except Exception as error:

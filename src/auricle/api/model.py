@@ -106,9 +106,11 @@ class Model:
     ) -> Start[Choice, Reply]:
         async def work(put: Callable[[Choice], None]) -> Reply:
             async with open_chat(self._service, messages, options, stream=stream) as chat:
+                parts = []
                 async for part in chat:
+                    parts.append(part)
                     put(part)
-                return await chat.reply()
+                return await chat.reply(parts)
 
         return lambda put: self._submit(work(put))
 

@@ -12,14 +12,14 @@ from auricle.cli.audit import audit
 from auricle.cli.bench_accuracy import accuracy
 from auricle.cli.bench_cluster import cluster
 from auricle.cli.bench_cpu import cpu
-from auricle.cli.bench_phi4_cpu import phi4_cpu
 from auricle.cli.bench_gpu import gpu
+from auricle.cli.bench_phi4_cpu import phi4_cpu
 from auricle.cli.bench_realtime import realtime
 from auricle.cli.bench_soak import soak
 from auricle.cli.plan import plan
 from auricle.cli.serve import serve
-from auricle.cli.vllm_flags import VllmCommand
 from auricle.cli.transcribe import transcribe
+from auricle.cli.vllm_flags import VllmCommand
 from auricle.errors import AuricleError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

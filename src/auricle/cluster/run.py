@@ -7,12 +7,12 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from types import FrameType
 
 from auricle.child import PYTHON
 from auricle.engine.host import usable_cores
 from auricle.errors import SetupError
+from auricle.extras import require_extra
 from auricle.server.run import allow_open_files, bound_socket, settle, url_of
 from auricle.server.settings import Listener, Scale, Settings
 
@@ -37,8 +37,7 @@ def serve(settings: Settings, listener: Listener, scale: Scale) -> None:
     """Returns after SIGTERM, once the requests in hand are answered."""
     if listener.uds:
         raise SetupError("Ray Serve cannot listen on a Unix socket; leave out --uds or --replicas.")
-    if find_spec("ray") is None:
-        raise SetupError("Replicas run on Ray Serve: pip install 'auricle[ray]'.")
+    require_extra("ray", "ray")
     # Ray's proxies would share a port that is in use with whoever has it.
     with bound_socket(listener) as bound:
         settings, url = settle(settings, listener, bound), url_of(listener, bound)

@@ -62,7 +62,9 @@ class Engine:
         """A GPU does not survive an index out of range, and a job that cannot fit would wait for ever."""
         job, plan, geometry = progress.job, self.runner.plan, self.runner.geometry
         if not job.prompt or progress.output_start + (job.opening is None) > progress.max_tokens:
-            return f"{progress.output_start} prompt tokens leave no room in a context of {plan.context_tokens}."
+            return (
+                f"{progress.output_start} prompt tokens leave no room in a context of {plan.context_tokens}."
+            )
         ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned, *job.sampling.banned_first]
         ids += [job.opening.probe, *job.opening.choices, *job.opening.then] if job.opening else []
         if min(ids) < 0 or max(ids) >= geometry.vocab_size:
