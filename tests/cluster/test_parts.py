@@ -107,9 +107,8 @@ def test_a_misspelt_argument_is_refused():
 def test_a_missing_extra_is_one_sentence():
     program = "import sys; sys.modules['ray'] = None; from auricle.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", program, "serve", "--replicas", "2"], capture_output=True)
-    assert (
-        ended.stderr
-        == b"Error: This needs ray, from Auricle's ray extra: in a checkout, pip install '.[ray]'.\n"
+    assert ended.stderr == (
+        b"Error: This needs ray, from Auricle's ray extra: in a checkout, pip install '.[ray]'.\n"
     )
 
 

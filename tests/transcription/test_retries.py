@@ -66,6 +66,27 @@ def test_a_loop_that_never_ends_is_bounded_and_cut_short(whisper, script):
     assert len(whisper.jobs) <= 16
 
 
+def test_words_that_the_times_show_missing_are_recovered_in_every_format(whisper, monkeypatch):
+    """The first decoding loses its first 8 tokens: too few for the amount of text to tell."""
+    recording = np.tile(np.concatenate([SPEECH, PAUSE[:4000]]), 7)
+    complete = whisper.service.engine.complete
+
+    async def forgetful(job):
+        is_faulty = not whisper.jobs or job.clips[0] is whisper.jobs[0].clips[0]
+        update = await complete(replace(job, align=True))
+        lost = 8 * is_faulty
+        update = replace(update, tokens=update.tokens[lost:], token_rows=update.token_rows[lost:])
+        return (
+            update
+            if job.align or len(update.tokens) <= job.align_below_tokens
+            else replace(update, token_rows=())
+        )
+
+    monkeypatch.setattr(whisper.service.engine, "complete", forgetful)
+    for timestamps in ("none", "segment"):
+        assert whisper.transcribe(recording, language="en", timestamps=timestamps).text.count("lovely") == 7
+
+
 def test_a_skipped_sentence_is_recovered_by_splitting(whisper, script):
     script(lambda job: SENTENCE[:70])
     transcript = whisper.transcribe(TWO, timestamps="none")

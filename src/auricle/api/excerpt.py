@@ -15,6 +15,9 @@ from auricle.engine.job import Opened, Token
 
 # Within speech, a frame counts from this share of the threshold.
 VOICED_SHARE = 0.7
+# No token takes this much speech, not even one that is a whole number.
+MAX_TOKEN_S = 1.5
+MIN_WORD_FRAMES = 10
 
 
 @dataclass
@@ -42,18 +45,30 @@ class Excerpt:
     async def voiced_s(self) -> float:
         return np.count_nonzero(await self._is_voiced()) * FRAME_S
 
+    async def unheard_s(self, times_s: Sequence[float]) -> tuple[float, float] | None:
+        """The stretch, between tokens' times or beyond them, with more speech than one token can take."""
+        voiced_s = np.concatenate([[0], np.cumsum(await self._is_voiced())]) * FRAME_S
+        edges_s = [0, *times_s, self.duration_s]
+        amounts_s = np.diff(np.interp(edges_s, np.arange(len(voiced_s)) * FRAME_S, voiced_s))
+        most = int(amounts_s.argmax())
+        return (edges_s[most], edges_s[most + 1]) if amounts_s[most] > MAX_TOKEN_S else None
+
     async def speech_spans_s(self) -> NDArray[np.floating]:
         """[spans, 2]: the stretches between pauses, from the excerpt's start."""
         is_voiced = await self._is_voiced()
         return await off_loop(lambda: speech_spans(self._read(), is_voiced))
 
-    async def halves(self) -> list["Excerpt"]:
-        """Cut at the best pause near the middle of the speech, less the silence around each half."""
+    async def halves(self, within_s: tuple[float, float] | None = None) -> list["Excerpt"]:
+        """Cut at the best pause in a stretch, or else near the middle; less the silence around each half."""
         voice = await self.voice()
         voiced = np.flatnonzero(self.rules.may_be_speech(voice))
         if not self.rules.is_speech(voice):
             return []
         first, last = int(voiced[len(voiced) // 5]), int(voiced[len(voiced) * 4 // 5])
+        if within_s:
+            first, last = np.clip(
+                [frames_in(s) for s in within_s], *voiced[[MIN_WORD_FRAMES, -MIN_WORD_FRAMES]]
+            )
         cut = await off_loop(lambda: best_pause(self._read(), voice, first, last))
         sides = [(0, cut), (cut, len(voice))]
         return [self._part(voice, *side) for side in sides if self.rules.is_speech(voice[slice(*side)])]
@@ -86,6 +101,8 @@ class Attempt:
     token_bytes: Sequence[bytes]
     token_times_s: Sequence[float]
     """From the excerpt's start: when each token begins, then when the last ends. Empty unless aligned."""
+    is_always_aligned: bool
+    """It has times whatever format was asked for, so they may decide on a retry."""
     is_cut_off: bool
     """It ended at a limit on tokens, not by the model's choice."""
     filled_context: bool
@@ -108,6 +125,9 @@ class Attempt:
     @property
     def no_speech_prob(self) -> float:
         return self.opened.probe_probability if self.opened else 0.0
+
+    async def unheard_s(self) -> tuple[float, float] | None:
+        return await self.excerpt.unheard_s(self.token_times_s) if self.is_always_aligned else None
 
     def first(self, num_tokens: int) -> "Attempt":
         times_s = self.token_times_s[: num_tokens + 1]

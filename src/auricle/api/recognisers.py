@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from auricle.api.service import Service
 
 SPARE_TOKENS = 32
+# Four in five pieces of read English have more tokens than this for each second of voice.
+THIN_TOKENS_PER_S = 3.5
 # A piece may differ in language from those before it only on this evidence.
 SURE_LANGUAGE_PROBABILITY = 0.9
 SURE_LANGUAGE_S = 4.0
@@ -70,8 +72,11 @@ class Recogniser(ABC):
         room = self.service.plan.context_tokens - input_tokens
         # Retries are seeded, so that the same recording gives the same words every time.
         seed = 0 if self.options.seed is None and not self.options.temperature else self.options.seed
+        # A whole recording's voice has not been listened to yet, and doing so would cost more than it saves.
+        can_check = self.service.spec.geometry.cross_attends and excerpt.known_voice is not None
         job = replace(
             job,
+            align_below_tokens=int(THIN_TOKENS_PER_S * await excerpt.voiced_s()) if can_check else 0,
             max_tokens=min(room, SPARE_TOKENS + int(self.tokens_per_s * excerpt.duration_s)),
             sampling=replace(job.sampling, temperature=temperature, seed=seed),
         )
@@ -85,6 +90,7 @@ class Recogniser(ABC):
             tokens=tokens,
             token_bytes=[self.service.prompts.tokenizer.token_bytes(token.id) for token in tokens],
             token_times_s=[row * ROW_S for row in update.token_rows],
+            is_always_aligned=bool(update.token_rows) and len(tokens) < job.align_below_tokens,
             is_cut_off=update.finish == "length",
             filled_context=update.finish == "length" and job.max_tokens == room,
             opened=update.opened,
@@ -114,7 +120,7 @@ class Tally:
 
 class WhisperRecogniser(Recogniser):
     tokens_per_s = 25
-    piece_s = (12.0, 28.0)
+    piece_s = (10.0, 22.0)
 
     def __init__(
         self, service: "Service", options: TranscribeOptions, spec: WhisperSpec, prompts: WhisperPrompts

@@ -42,11 +42,19 @@ async def find_fault(attempt: Attempt) -> Fault:
         return Fault.LOOPS
     if attempt.is_cut_off:
         return Fault.OVERFLOWS if attempt.filled_context else Fault.LOOPS
-    covered_s = len(attempt.data) / SPARSE_BYTES_PER_S + SPARSE_SLACK_S
-    # Text that would do for the whole duration saves listening for the pauses.
-    if covered_s < attempt.excerpt.duration_s and covered_s < await attempt.excerpt.voiced_s():
+    if await _lacks_words(attempt):
         return Fault.SPARSE
     return Fault.DOUBTFUL if attempt.avg_logprob < DOUBTFUL_LOGPROB else Fault.NONE
+
+
+async def _lacks_words(attempt: Attempt) -> bool:
+    """Times show which speech got no words. Without them, only the amount of text can tell."""
+    excerpt = attempt.excerpt
+    if attempt.is_always_aligned:
+        return await attempt.unheard_s() is not None
+    covered_s = len(attempt.data) / SPARSE_BYTES_PER_S + SPARSE_SLACK_S
+    # Text that would do for the whole duration saves listening for the pauses.
+    return covered_s < excerpt.duration_s and covered_s < await excerpt.voiced_s()
 
 
 async def mend(recogniser: Recogniser, attempt: Attempt, splits: int = 0) -> list[Attempt]:
@@ -59,7 +67,7 @@ async def mend(recogniser: Recogniser, attempt: Attempt, splits: int = 0) -> lis
     may_split = splits < MAX_SPLITS or fault == Fault.OVERFLOWS
     if fault >= Fault.SPARSE and may_split and excerpt.duration_s >= MIN_SPLIT_S:
         parts = []
-        for half in await excerpt.halves():
+        for half in await excerpt.halves(await attempt.unheard_s()):
             parts += await mend(recogniser, await recogniser.decode(half, language, temperature), splits + 1)
         # Where the halves say no more than the whole did, the speaker is just slow.
         if fault > Fault.SPARSE or sum(len(part.data) for part in parts) > 1.1 * len(attempt.data):

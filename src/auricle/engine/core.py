@@ -59,12 +59,10 @@ class Engine:
                 self.run([chunk])
 
     def _fault_in(self, progress: Progress) -> str | None:
-        """A GPU does not survive an index out of range, and a job that cannot fit would wait for ever."""
+        """A GPU does not survive an index out of range, and a job that cannot fit would never end."""
         job, plan, geometry = progress.job, self.runner.plan, self.runner.geometry
         if not job.prompt or progress.output_start + (job.opening is None) > progress.max_tokens:
-            return (
-                f"{progress.output_start} prompt tokens leave no room in a context of {plan.context_tokens}."
-            )
+            return f"The prompt's {progress.output_start} tokens fill a context of {plan.context_tokens}."
         ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned, *job.sampling.banned_first]
         ids += [job.opening.probe, *job.opening.choices, *job.opening.then] if job.opening else []
         if min(ids) < 0 or max(ids) >= geometry.vocab_size:
@@ -124,7 +122,9 @@ class Engine:
 
     def _finish(self, entry: Entry, progress: Progress) -> None:
         token_rows = []
-        if progress.job.align and progress.num_output:
+        if progress.num_output and (
+            progress.job.align or progress.num_output < progress.job.align_below_tokens
+        ):
             try:
                 token_rows = self.runner.align(Chunk(entry, 0, entry.num_tokens, ()), progress)
             except Exception as error:

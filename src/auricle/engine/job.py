@@ -56,6 +56,8 @@ class Job:
     """Report tokens as they come. Otherwise they come with the last update, which wakes nobody meanwhile."""
     align: bool = False
     """Report when each token was spoken. Only for models that cross-attend."""
+    align_below_tokens: int = 0
+    """Align in any case if the output is shorter than this."""
 
 
 @dataclass(frozen=True)
@@ -84,5 +86,5 @@ class Update:
     opened: Opened | None = None
     """In the last update."""
     token_rows: Sequence[int] = ()
-    """In the last update, with `align`: the encoder row at which each output token but the stop token
+    """In the last update, if it was aligned: the encoder row at which each output token but the stop token
     begins, and then the row at which the last ends. Empty when there are no such tokens."""
