@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -26,6 +27,9 @@ from auricle.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# Outside a server, a CPU runs half as many at once: a tenth slower, in 50 MiB less with whisper-base.
+PERSONAL_SEQUENCES = 8
 
 
 class Service:
@@ -66,7 +70,11 @@ class Service:
         checkpoint = await _in_background(lambda: Checkpoint.open(model))
         self.spec = await _in_background(lambda: read_spec(checkpoint, self.options))
         self.prompts = await _in_background(lambda: read_prompts(checkpoint, self.spec))
-        self.plan = make_plan(self.spec, hardware or await self.engine.hardware(), self.options, self.limits)
+        hardware = hardware or await self.engine.hardware()
+        options = self.options
+        if not (serving or hardware.is_cuda or options.max_num_seqs):
+            options = replace(options, max_num_seqs=PERSONAL_SEQUENCES)
+        self.plan = make_plan(self.spec, hardware, options, self.limits)
         self.memory = Budget("request memory", self.plan.queue_bytes)
         self.decoders = DecoderPool(self.plan.num_decoders, self.plan.decoder_bytes)
         self._resources.push_async_callback(self.decoders.close)

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MIN_CPU_PIECES = 4
 OPEN_BYTES = 64 * KiB
 READING_SHARE = 0.75
 # What the transcript holds for each token: its id, log-probability, text and share of a word.
@@ -90,8 +89,6 @@ class Transcription:
         self._rules = self._recogniser.cut_rules
         # Half of a step is left to other requests.
         self._max_running = max(1, service.plan.step.sequences // 2)
-        if not service.plan.precision.is_cuda:  # More would take memory and be no faster.
-            self._max_running = min(self._max_running, max(MIN_CPU_PIECES, service.plan.hardware.cores))
         self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
         self._num_finished = 0
         self._changed = asyncio.Event()
