@@ -68,7 +68,7 @@ class CutRules:
         return max(self.window_samples, (self.horizon_frames + 1) * FRAME_SAMPLES)
 
     def is_speech(self, voice: Probabilities) -> bool:
-        return np.count_nonzero(voice >= self.threshold) >= SURE_FRAMES
+        return bool(np.count_nonzero(voice >= self.threshold) >= SURE_FRAMES)
 
     def may_be_speech(self, voice: Probabilities) -> NDArray[np.bool_]:
         return voice >= DOUBT * self.threshold
