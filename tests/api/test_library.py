@@ -65,3 +65,8 @@ def test_a_model_that_cannot_be_loaded_gets_one_sentence(tmp_path, monkeypatch, 
         auricle.load(name.format(folder=tmp_path))
     assert "\n" not in str(refusal.value)
     assert set(psutil.Process().children()) <= before
+
+
+def test_whisper_refuses_a_speech_adapter(tmp_path):
+    with pytest.raises(auricle.SetupError, match="Whisper takes none"):
+        auricle.load(TINY, speech_adapter=str(tmp_path))

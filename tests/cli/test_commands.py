@@ -1,6 +1,7 @@
 """`auricle ask` and `auricle plan`."""
 
 import json
+import signal
 import subprocess
 import sys
 
@@ -28,6 +29,20 @@ def test_ask_prints_the_librarys_answer_and_warns_of_dummy_weights(phi4_folder):
     ended = run("ask", "-", "What is said?", *flags, input=SAMPLE.read_bytes())
     assert (ended.returncode, ended.stdout.decode()) == (0, f"{expected}\n")
     assert b"DUMMY WEIGHTS" in ended.stderr
+
+
+def test_ctrl_c_is_prompt_while_standard_input_is_silent():
+    command = [sys.executable, "-m", "auricle", "transcribe", "-", "--model", "openai/whisper-tiny"]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+    ) as process:
+        process.stdin.write(bytes(2**20))  # More than a pipe holds: it returns once the command is reading.
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(60), process.stderr.read()) == (130, b"")
 
 
 def test_plan_needs_only_the_config_and_no_card(tmp_path):

@@ -1,17 +1,14 @@
 """A running model with its plan: the engine, the decoders, the spool and the budgets that requests share."""
 
-import asyncio
 import logging
 import os
-import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
+from auricle.api.background import in_background
 from auricle.api.source import ArrayAudio, AudioSource, SpooledAudio, seekable_file
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.decoders import DecodedAudio, DecoderPool
@@ -26,7 +23,6 @@ from auricle.options import EngineOptions, Limits
 from auricle.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 # Outside a server, a CPU runs half as many at once: a tenth slower, in 50 MiB less with whisper-base.
 PERSONAL_SEQUENCES = 8
@@ -67,9 +63,9 @@ class Service:
             hardware = await self.engine.hardware()
             model = default_model(hardware)
         self.name = model
-        checkpoint = await _in_background(lambda: Checkpoint.open(model))
-        self.spec = await _in_background(lambda: read_spec(checkpoint, self.options))
-        self.prompts = await _in_background(lambda: read_prompts(checkpoint, self.spec))
+        checkpoint = await in_background(Checkpoint.open, model)
+        self.spec = await in_background(read_spec, checkpoint, self.options)
+        self.prompts = await in_background(read_prompts, checkpoint, self.spec)
         hardware = hardware or await self.engine.hardware()
         options = self.options
         if not (serving or hardware.is_cuda or options.max_num_seqs):
@@ -84,7 +80,7 @@ class Service:
         if self.options.load_format == "dummy":
             logger.warning("DUMMY WEIGHTS: %s runs on random numbers, and its output means nothing.", model)
         else:
-            weight_files = await _in_background(checkpoint.weight_files)
+            weight_files = await in_background(checkpoint.weight_files)
         warm_up = serving or self.plan.precision.is_cuda
         ready = await self.engine.load(Load(self.spec, self.plan, weight_files, warm_up))
         if ready.warm_up_peak_bytes:
@@ -141,18 +137,3 @@ class Service:
 
     async def close(self) -> None:
         await self._resources.aclose()
-
-
-async def _in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but exit does not wait for the thread: Ctrl-C ends a download at once."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)

@@ -13,6 +13,7 @@ from typing import IO, BinaryIO, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from auricle.api.background import in_background
 from auricle.audio import SAMPLE_RATE
 from auricle.audio.decoders import Skipped
 from auricle.audio.spool import BLOCK_SAMPLES, Clip, Samples
@@ -70,7 +71,7 @@ async def seekable_file(source: FileSource, disk: Budget, max_bytes: int) -> Asy
         if isinstance(source, str | os.PathLike):
             try:
                 # Opening a named pipe waits for its writer.
-                source = stack.enter_context(await asyncio.to_thread(Path(source).open, "rb"))
+                source = stack.enter_context(await in_background(Path(source).open, "rb"))
             except OSError as error:
                 raise BadAudio(f"The file cannot be opened: {error.strerror}.", "file") from error
         elif isinstance(source, bytes | bytearray | memoryview):
@@ -86,7 +87,7 @@ async def seekable_file(source: FileSource, disk: Budget, max_bytes: int) -> Asy
         copy = stack.enter_context(tempfile.TemporaryFile(prefix="auricle-"))
         reservation = stack.enter_context(disk.reserve())
         in_memory = isinstance(source, io.BytesIO)
-        while chunk := source.read(MiB) if in_memory else await asyncio.to_thread(source.read, MiB):
+        while chunk := source.read(MiB) if in_memory else await in_background(source.read, MiB):
             if reservation.num_bytes + len(chunk) > max_bytes:
                 raise TooLarge(f"The file is larger than the limit of {format_bytes(max_bytes)}.", "file")
             reservation.resize(reservation.num_bytes + len(chunk))

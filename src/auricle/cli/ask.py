@@ -1,10 +1,10 @@
 """`auricle ask`: a question about a recording."""
 
-import sys
 from typing import Annotated
 
 import typer
 
+from auricle.cli.inputs import standard_input
 from auricle.cli.options import with_model_options
 from auricle.options import EngineOptions, Limits
 
@@ -29,7 +29,7 @@ def ask(
 
     if file != "-" and not Path(file).exists():  # Before 11 GB are fetched.
         raise typer.BadParameter(f"{file!r} does not exist.", param_hint="FILE")
-    content = [{"type": "audio", "audio": sys.stdin.buffer if file == "-" else file}, question]
+    content = [{"type": "audio", "audio": standard_input() if file == "-" else file}, question]
     with Model(model, engine, limits) as loaded:
         if max_tokens is None and engine.load_format == "dummy":
             max_tokens = 16  # Random weights never choose to stop.

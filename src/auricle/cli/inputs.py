@@ -1,5 +1,6 @@
 """From the command line's files, folders and `-` to a list of recordings."""
 
+import io
 import os
 import re
 import sys
@@ -19,6 +20,11 @@ NOT_AUDIO = re.compile(
 )
 
 
+def standard_input() -> IO[bytes]:
+    """Unbuffered: Python aborts at exit if a thread is still waiting inside a buffer's lock."""
+    return io.FileIO(sys.stdin.fileno(), closefd=False)
+
+
 @dataclass(frozen=True)
 class Recording:
     path: Path | None
@@ -34,7 +40,7 @@ class Recording:
 
     @property
     def source(self) -> Path | IO[bytes]:
-        return self.path or sys.stdin.buffer
+        return self.path or standard_input()
 
     def stamp(self) -> tuple[int, int] | None:
         """Size and time of change. None unless it is a plain file, whose content they stand for."""

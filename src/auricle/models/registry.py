@@ -21,6 +21,8 @@ def read_spec(checkpoint: Checkpoint, options: EngineOptions) -> Spec:
     model_type = checkpoint.read_json("config.json").get("model_type")
     with checkpoint.parsing("config.json"):
         if model_type == "whisper":
+            if options.speech_adapter:
+                raise SetupError("A speech adapter is for Phi-4-multimodal; Whisper takes none.")
             return WhisperSpec.read(checkpoint, options)
         if model_type == "phi4mm":
             return Phi4Spec.read(checkpoint, options)
