@@ -69,9 +69,11 @@ def test_every_command_is_understood(command):
 @pytest.mark.parametrize("command", commands("auricle (?:transcribe|ask|plan) "))
 def test_commands_run(desk, phi4_folder, command):
     command = re.sub(r" +#.*| --model \S+", "", command).replace(PHI4, str(phi4_folder))
-    command += {"transcribe": f" --model {servers.WHISPER}", "ask": f" --model {phi4_folder}", "plan": ""}[
-        command.split()[1]
-    ]
+    command += {
+        "transcribe": f" --model {servers.WHISPER}",
+        "ask": f" --model {phi4_folder} --max-model-len 256",
+        "plan": "",
+    }[command.split()[1]]
     output = run_shell(command) + "".join(path.read_text() for path in desk.glob("subs/*.srt"))
     assert "market" in output if "transcribe" in command else output.strip()
 

@@ -92,8 +92,11 @@ class Transcription:
         self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
         self._num_finished = 0
         self._changed = asyncio.Event()
-        self._segments: list[Segment] = []
-        self._num_given = 0
+        self._ready: deque[Segment] = deque()
+        self._kept: list[Segment] = []
+        self._num_segments = 0
+        self._end_s = 0.0
+        self._tokens_by_language: Counter[str | None] = Counter()
 
     @property
     def position_s(self) -> float:
@@ -103,36 +106,34 @@ class Transcription:
         if self._reader.done():
             return self.duration_s
         held_s = self._rules.held_samples / SAMPLE_RATE
-        return max(self._segments[-1].end if self._segments else 0.0, self.duration_s - held_s)
+        return max(self._end_s, self.duration_s - held_s)
 
     @property
     def language(self) -> str | None:
         """The one spoken most so far."""
-        amounts: Counter[str | None] = Counter()
-        for segment in self._segments:
-            amounts[segment.language] += len(segment.tokens)
-        return amounts.most_common(1)[0][0] if amounts else self._recogniser.options.language
+        most = self._tokens_by_language.most_common(1)
+        return most[0][0] if most else self._recogniser.options.language
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Segment:
-        while self._num_given == len(self._segments):
-            await self._until(lambda: self._pieces[0][1].done() if self._pieces else self._reader.done())
-            if not self._pieces:
-                self._reader.result()
-                raise StopAsyncIteration
-            await self._keep(self._pieces[0][1].result())
-            self._pieces.popleft()
-            self._changed.set()
-        self._num_given += 1
-        return self._segments[self._num_given - 1]
+        if not await self._has_more():
+            raise StopAsyncIteration
+        await self._patiently(lambda: self._pay_for(self._ready[0]))
+        self._kept.append(self._ready.popleft())
+        return self._kept[-1]
+
+    async def passing(self) -> AsyncIterator[Segment]:
+        """The segments, for a reader that will want no `result`: none is kept, so memory stays flat."""
+        while await self._has_more():
+            yield self._ready.popleft()
 
     async def result(self) -> Transcript:
         """The whole transcript, including the segments that were iterated before."""
         async for _ in self:
             pass
-        return Transcript(self._segments, self.language, self.duration_s, self.skipped)
+        return Transcript(self._kept, self.language, self.duration_s, self.skipped)
 
     async def _start(self, source: "AudioSource | Clip", hint: str) -> None:
         self._reader = asyncio.create_task(self._read(source, hint))
@@ -223,9 +224,20 @@ class Transcription:
             self.usage.output_tokens += len(attempt.tokens)
         return segments
 
-    async def _keep(self, segments: list[Segment]) -> None:
-        kept_bytes = self._memory.num_bytes + TOKEN_BYTES * sum(len(segment.tokens) for segment in segments)
-        await self._patiently(lambda: self._memory.resize(kept_bytes))
-        self._segments += [
-            replace(each, id=index) for index, each in enumerate(segments, len(self._segments))
-        ]
+    async def _has_more(self) -> bool:
+        while not self._ready:
+            await self._until(lambda: self._pieces[0][1].done() if self._pieces else self._reader.done())
+            if not self._pieces:
+                self._reader.result()
+                return False
+            for segment in self._pieces[0][1].result():
+                self._ready.append(replace(segment, id=self._num_segments))
+                self._num_segments += 1
+                self._end_s = segment.end
+                self._tokens_by_language[segment.language] += len(segment.tokens)
+            self._pieces.popleft()
+            self._changed.set()
+        return True
+
+    def _pay_for(self, segment: Segment) -> None:
+        self._memory.resize(self._memory.num_bytes + TOKEN_BYTES * len(segment.tokens))

@@ -119,11 +119,11 @@ class Batch:
         if self._format == "srt" or self._format == "vtt":
             subtitles = SubtitleWriter(self._format)
             write(subtitles.header)
-            async for segment in transcription:
+            async for segment in transcription.passing():
                 write(subtitles.feed(segment))
             write(subtitles.finish())
         else:
-            async for segment in transcription:
+            async for segment in transcription.passing():
                 write(segment.text.strip() + "\n")
 
 
