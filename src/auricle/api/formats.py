@@ -54,8 +54,8 @@ def skipped_json(skipped: Iterable[Skipped]) -> list[dict[str, Any]]:
     return [{"start": gap.start_s, "end": gap.end_s, "reason": gap.reason} for gap in skipped]
 
 
-def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
-    return [{"token": each.token, "bytes": list(each.bytes), "logprob": each.logprob} for each in logprobs]
+def logprob_json(entry: TokenLogprob) -> dict[str, Any]:
+    return {"token": entry.token, "bytes": list(entry.bytes), "logprob": entry.logprob}
 
 
 def _brief(transcript: Transcript, logprobs: bool) -> dict[str, Any]:
@@ -63,7 +63,9 @@ def _brief(transcript: Transcript, logprobs: bool) -> dict[str, Any]:
     if transcript.languages:
         body["languages"] = [{"code": code} for code in transcript.languages]
     if logprobs:
-        body["logprobs"] = logprobs_json(each for segment in transcript.segments for each in segment.logprobs)
+        body["logprobs"] = [
+            logprob_json(each) for segment in transcript.segments for each in segment.logprobs
+        ]
     return body
 
 

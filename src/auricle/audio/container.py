@@ -20,24 +20,11 @@ SIGNED_DEMUXERS = (
 # These have no signature, so headerless G.711 can be mistaken for them.
 GUESSED_DEMUXERS = "aac,ac3,dts,dtshd,dv,eac3,loas,mlp,mp3,mpeg,mpegts,truehd"
 CODEC_PREFIXES = (
-    *("aac", "ac3", "adpcm_", "alac", "amr", "ape", "atrac", "cook", "dca", "dsd_", "dss_sp", "eac3", "evrc"),
-    *(
-        "flac",
-        "g72",
-        "gsm",
-        "ilbc",
-        "libopencore_amr",
-        "mlp",
-        "mp1",
-        "mp2",
-        "mp3",
-        "mpc",
-        "nellymoser",
-        "opus",
-    ),
-    *("pcm_", "qcelp", "qdm2", "real_", "s302m", "shorten", "sipr", "speex", "tak", "truehd", "truespeech"),
-    *("tta", "vorbis", "wavpack", "wma"),
-)
+    "aac", "ac3", "adpcm_", "alac", "amr", "ape", "atrac", "cook", "dca", "dsd_", "dss_sp", "eac3", "evrc",
+    "flac", "g72", "gsm", "ilbc", "libopencore_amr", "mlp", "mp1", "mp2", "mp3", "mpc", "nellymoser", "opus",
+    "pcm_", "qcelp", "qdm2", "real_", "s302m", "shorten", "sipr", "speex", "tak", "truehd", "truespeech",
+    "tta", "vorbis", "wavpack", "wma",
+)  # fmt: skip
 CODECS = sorted(name for name in av.codecs_available if name.startswith(CODEC_PREFIXES))
 OPTIONS = {
     "protocol_whitelist": "none",

@@ -1,6 +1,6 @@
 """Word error rates, after the normalisation that Whisper's paper uses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cache
 
@@ -48,14 +48,6 @@ def count_errors(reference: str, hypothesis: str, language: str | None = "en") -
 
     counts = jiwer.process_words(" ".join(expected.split()), " ".join(heard.split()))
     return Errors(counts.substitutions, counts.deletions, counts.insertions, len(expected.split()))
-
-
-def word_error_rate(
-    references: Iterable[str], hypotheses: Iterable[str], language: str | None = "en"
-) -> float:
-    """In percent, over all the words together."""
-    pairs = zip(references, hypotheses, strict=True)
-    return sum((count_errors(*pair, language) for pair in pairs), Errors()).percent
 
 
 async def transcribe_entries(service: Service, entries: Sequence[Entry], *, detect: bool) -> list[Transcript]:

@@ -9,20 +9,19 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from auricle.api.formats import logprob_json
 from auricle.api.reply import ChosenToken
 from auricle.api.transcript import TokenLogprob
 from auricle.sizes import KiB
 
 EVENT_STREAM = "text/event-stream"
 WRITE_BYTES = 32 * KiB
-# JSON has no -inf; this is what OpenAI reports for a token that cannot occur.
-LOWEST_LOGPROB = -9999.0
 
 Event = dict[str, Any]
 
 
 def _logprob_json(entry: TokenLogprob) -> dict[str, Any]:
-    fields = {"token": entry.token, "logprob": max(LOWEST_LOGPROB, entry.logprob), "bytes": list(entry.bytes)}
+    fields = logprob_json(entry)
     return fields | {"top_logprobs": entry.top_logprobs} if isinstance(entry, ChosenToken) else fields
 
 
