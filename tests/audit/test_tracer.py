@@ -71,7 +71,8 @@ def test_unfused_attention_shows_its_matrix_in_inference_mode(tensors):
     matrix_bytes = 4 * 500 * 500 * 4
     with torch.inference_mode():
         fused = measure(lambda: scaled_dot_product_attention(q, q, q))
-        unfused = measure(lambda: scaled_dot_product_attention(q[0], q[0], q[0]))
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            unfused = measure(lambda: scaled_dot_product_attention(q, q, q))
     assert fused.peak_bytes < matrix_bytes / 10
     assert unfused.peak_bytes > matrix_bytes
 
