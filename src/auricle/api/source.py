@@ -71,7 +71,7 @@ async def seekable_file(source: FileSource, disk: Budget, max_bytes: int) -> Asy
         if isinstance(source, str | os.PathLike):
             try:
                 # Opening a named pipe waits for its writer.
-                source = stack.enter_context(await in_background(Path(source).open, "rb"))
+                source = stack.enter_context(await in_background(_open, Path(source)))
             except OSError as error:
                 raise BadAudio(f"The file cannot be opened: {error.strerror}.", "file") from error
         elif isinstance(source, bytes | bytearray | memoryview):
@@ -95,6 +95,11 @@ async def seekable_file(source: FileSource, disk: Budget, max_bytes: int) -> Asy
             await asyncio.sleep(0)
         copy.flush()
         yield copy
+
+
+def _open(path: Path) -> IO[bytes]:
+    # Unbuffered: closing a buffer would wait for a thread that is still reading a pipe through it.
+    return path.open("rb", buffering=0)
 
 
 def _is_on_disk(file: IO[bytes]) -> bool:
