@@ -20,20 +20,21 @@ class Pipe:
 
 def add_track(container, codec, rate, layout):
     stream = container.add_stream(codec, rate=rate, layout=layout)
-    stream.options = {"strict": "experimental"}
+    stream.codec_context.options = {"strict": "experimental"}
     if not codec.startswith("pcm_"):
-        stream.bit_rate = 192_000 if codec.endswith("ac3") else 64_000
+        stream.codec_context.bit_rate = 192_000 if codec.endswith("ac3") else 64_000
     return stream
 
 
 def write_track(container, stream, samples, start_s=0.0):
     """samples: [channels, samples] or [samples], at the stream's rate."""
     samples = np.atleast_2d(samples).astype(np.float32)
-    for start in range(0, samples.shape[1], stream.rate):
-        interleaved = np.ascontiguousarray(samples[:, start : start + stream.rate].T).reshape(1, -1)
-        frame = av.AudioFrame.from_ndarray(interleaved, "flt", stream.layout.name)
-        frame.rate, frame.time_base = stream.rate, Fraction(1, stream.rate)
-        frame.pts = start + round(start_s * stream.rate)
+    rate, layout = stream.codec_context.rate, stream.codec_context.layout.name
+    for start in range(0, samples.shape[1], rate):
+        interleaved = np.ascontiguousarray(samples[:, start : start + rate].T).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(interleaved, "flt", layout)
+        frame.rate, frame.time_base = rate, Fraction(1, rate)
+        frame.pts = start + round(start_s * rate)
         container.mux(stream.encode(frame))
     # FFmpeg's Vorbis encoder never finishes draining when it has had no samples.
     if samples.size:

@@ -136,6 +136,20 @@ def test_cover_art_tags_and_padding_are_not_audio_or_damage(hear):
         assert (heard.seconds, heard.skipped) == (pytest.approx(2, abs=0.1), [])
 
 
+@pytest.mark.parametrize(
+    ("container", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("matroska", "flac"), ("mp4", "aac")]
+)
+def test_a_title_that_is_not_utf8_changes_nothing(hear, container, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as output:
+        output.metadata["title"] = "Cafe talk"
+        write_track(output, add_track(output, codec, 16_000, "mono"), tone(1))
+    clean = file.getvalue()
+    saved = clean.replace(b"Cafe talk", "Café talk".encode("cp1252"))
+    assert saved != clean
+    assert np.array_equal(hear(saved).samples, hear(clean).samples)
+
+
 def test_the_default_track_is_chosen(hear):
     samples = hear(film((440, False), (880, True), (1320, False))).samples
     assert level(samples, 0.2, 0.8, 880) > 0.25

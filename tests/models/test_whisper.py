@@ -4,7 +4,6 @@ import json
 import shutil
 from functools import cache
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -15,17 +14,11 @@ from auricle.models.checkpoint import Checkpoint
 from auricle.models.whisper.features import LogMel
 from auricle.models.whisper.spec import ROW_S
 from tests.engine.harness import LocalEngine
+from tests.recordings import read
 from tests.shared import SAMPLE, manifest, needs_shared
 
 TINY = "openai/whisper-tiny"
-
-
-@cache
-def samples_of(path):
-    resampler = av.AudioResampler("flt", "mono", 16_000)
-    with av.open(path) as file:
-        frames = [part for frame in (*file.decode(audio=0), None) for part in resampler.resample(frame)]
-    return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+samples_of = cache(read)
 
 
 def recordings():

@@ -8,7 +8,8 @@ from openai.types.beta.realtime import TranscriptionSessionUpdatedEvent
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from auricle.bench.realtime import follow_memory, read_pcm, time_turns
+from auricle.bench.realtime import follow_memory, time_turns
+from auricle.bench.speech import read_pcm
 from auricle.server.realtime.config import LOGPROBS, SUBTITLES, TIMESTAMPS
 from tests import recordings
 from tests.realtime.live import RATE, of_kind, pause, pcm, session, spans_ms, speech, transcripts, words
@@ -255,8 +256,9 @@ def test_the_key_the_origin_and_the_model_are_checked_at_the_handshake(whisper_s
 
 
 def test_the_benchmark_finds_each_turn(phi4_server):
-    (turn,) = asyncio.run(time_turns(phi4_server, read_pcm(SAMPLE, 0.5), repeats=1))
+    speech = read_pcm(SAMPLE, 24_000, 0.5).tobytes()
+    (turn,) = asyncio.run(time_turns(phi4_server, speech, repeats=1))
     assert turn.length_s == pytest.approx(1, abs=0.2)
     assert turn.transcript
-    stages = asyncio.run(follow_memory(phi4_server, read_pcm(SAMPLE, 0.5), hours=0.01))
+    stages = asyncio.run(follow_memory(phi4_server, speech, hours=0.01))
     assert [(stage.audio_s, stage.num_turns) for stage in stages] == [(30, 1)] * 4

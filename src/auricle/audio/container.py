@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import av
 import av.logging
@@ -35,6 +36,8 @@ OPTIONS = {
     "indexmem": "65536",
     "threads": "1",
 }
+# Tags come in any encoding. PyAV 18 refuses a file for that unless told otherwise; 19 has no such option.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 # These headers count the samples. Other durations are guessed from the bit rate, or cover the video too.
 COUNTED_FORMATS = {"aiff", "ape", "au", "caf", "flac", "tta", "wv"}
 # In these a packet is short only where the file is cut off; in WAV, wherever the size is unknown.
@@ -101,7 +104,7 @@ class Track:
 
     def _open_as(self, demuxer: str | None, **options: str) -> InputContainer:
         self.file.seek(0)
-        return av.open(self.file, "r", demuxer, options=OPTIONS | options, metadata_errors="ignore")
+        return av.open(self.file, "r", demuxer, options=OPTIONS | options, **LENIENT_TAGS)
 
     def _choose_stream(self) -> av.AudioStream:
         streams = self._container.streams

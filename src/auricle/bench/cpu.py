@@ -17,16 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-import av
 import httpx
-import numpy as np
 from huggingface_hub import cached_assets_path
-from numpy.typing import NDArray
 
 from auricle.audio import SAMPLE_RATE
 from auricle.bench.accuracy import Errors, count_errors
 from auricle.bench.launch import launch, watch_memory
 from auricle.bench.manifest import Entry
+from auricle.bench.speech import read_pcm
 from auricle.engine.host import usable_cores
 from auricle.errors import SetupError
 from auricle.models.checkpoint import Checkpoint
@@ -93,7 +91,7 @@ def compare(model: str, flags: Sequence[str], entries: Sequence[Entry], long_s: 
 
 
 def _clip_rows(ours: Transcriber, peer: Transcriber, entries: Sequence[Entry]) -> Iterator[Row]:
-    audio_s = sum(len(_samples(entry)) for entry in entries) / SAMPLE_RATE
+    audio_s = sum(len(read_pcm(entry.audio, SAMPLE_RATE)) for entry in entries) / SAMPLE_RATE
     for transcribe in (ours, peer):
         transcribe(entries[0])
     single, many, theirs = Tally(), Tally(), Tally()
@@ -163,15 +161,6 @@ def _ask_server(http: httpx.Client, entry: Entry) -> str:
     return response.json()["text"]
 
 
-def _samples(entry: Entry) -> NDArray[np.float32]:
-    from faster_whisper import decode_audio
-
-    try:
-        return decode_audio(str(entry.audio))
-    except (av.FFmpegError, IndexError) as error:
-        raise SetupError(f"{entry.audio} holds no audio that faster-whisper can decode.") from error
-
-
 def _join(entries: Sequence[Entry], path: Path, least_s: float) -> tuple[Entry, float]:
     """One recording of the first clips in the first clip's language, and its duration."""
     language, texts = entries[0].language, []
@@ -179,7 +168,7 @@ def _join(entries: Sequence[Entry], path: Path, least_s: float) -> tuple[Entry, 
         file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
         for entry in entries:
             if entry.language == language and file.tell() < least_s * SAMPLE_RATE:
-                file.writeframes((_samples(entry) * 32767).astype("<i2").tobytes())
+                file.writeframes(read_pcm(entry.audio, SAMPLE_RATE).tobytes())
                 texts.append(entry.text)
         return Entry(path, " ".join(texts), language), file.tell() / SAMPLE_RATE
 

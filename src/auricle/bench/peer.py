@@ -6,6 +6,12 @@ one to a line as they are ready, and then `null`.
 
 import json
 import sys
+from pathlib import Path
+
+import numpy as np
+
+from auricle.audio import SAMPLE_RATE
+from auricle.bench.speech import read_pcm
 
 BATCH_SIZE = 8
 
@@ -16,12 +22,14 @@ def main(folder: str, threads: int) -> None:
     model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=threads)
     for line in sys.stdin:
         path, language, batched = json.loads(line)
+        # Its own reader passes an option that PyAV 19 no longer has.
+        audio = read_pcm(Path(path), SAMPLE_RATE) / np.float32(2**15)
         # Greedy, and with none of its slow retries at higher temperatures.
         settings = {"language": language, "beam_size": 1, "temperature": 0}
         if batched:
-            segments, _ = BatchedInferencePipeline(model).transcribe(path, batch_size=BATCH_SIZE, **settings)
+            segments, _ = BatchedInferencePipeline(model).transcribe(audio, batch_size=BATCH_SIZE, **settings)
         else:
-            segments, _ = model.transcribe(path, **settings)
+            segments, _ = model.transcribe(audio, **settings)
         for segment in segments:
             print(json.dumps(segment.text), flush=True)
         print("null", flush=True)

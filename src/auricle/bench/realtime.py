@@ -7,10 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from math import ceil
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import av
 
 from auricle.bench.launch import Server
 from auricle.errors import SetupError
@@ -41,20 +38,6 @@ class Stage:
     front_bytes: int
     """Resident at its end, in the process that holds the session."""
     all_bytes: int
-
-
-def read_pcm(path: Path, max_s: float) -> bytes:
-    resampler = av.AudioResampler("s16", "mono", RATE)
-    pcm, max_bytes = bytearray(), 2 * round(max_s * RATE)
-    try:
-        with av.open(str(path)) as container:
-            for frame in container.decode(audio=0):
-                pcm += b"".join(part.to_ndarray().tobytes() for part in resampler.resample(frame))
-                if len(pcm) >= max_bytes:
-                    break
-    except (av.FFmpegError, IndexError) as error:
-        raise SetupError(f"{path} cannot be read as audio; name some speech with --audio.") from error
-    return bytes(pcm[:max_bytes])
 
 
 async def time_turns(server: Server, speech: bytes, repeats: int) -> list[TimedTurn]:

@@ -30,9 +30,10 @@ def realtime(
     import asyncio
 
     from auricle.bench.launch import launch
-    from auricle.bench.realtime import follow_memory, read_pcm, time_turns
+    from auricle.bench.realtime import RATE, follow_memory, time_turns
+    from auricle.bench.speech import read_pcm
 
-    speech = read_pcm(audio or SAMPLE, seconds)
+    speech = read_pcm(audio or SAMPLE, RATE, seconds).tobytes()
     with launch(model, *(serve_flags or ())) as server:
         if hours:
             _print_stages(asyncio.run(follow_memory(server, speech, hours)))
