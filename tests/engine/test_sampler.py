@@ -44,6 +44,14 @@ def test_draws_follow_the_distribution(sampling, weights):
         assert counts[token] / len(rows) == pytest.approx(weight / sum(weights), abs=0.035 if weight else 0)
 
 
+def test_the_runner_up_is_the_next_best_that_is_allowed():
+    rows = [row(looks_ahead=True), row(looks_ahead=True, banned=(3,)), row(top_logprobs=2)]
+    free, banned, plain = picks(rows)
+    assert (free.id, free.runner_up.id, banned.runner_up.id, plain.runner_up) == (1, 3, 4, None)
+    assert banned.runner_up.logprob == pytest.approx(math.log(0.15))
+    assert [token for token, _ in plain.top] == [1, 3]
+
+
 def test_a_row_gets_the_same_token_alone_and_among_others():
     logits = torch.randn(300, generator=torch.Generator().manual_seed(0))
     rows = [row(), row(temperature=1e-30), row(repetition_penalty=2.0, top_logprobs=3)]

@@ -27,7 +27,7 @@ def recordings():
     return {entry["language"]: samples_of(entry["audio"]) for entry in short}
 
 
-def job_for(engine, samples, max_tokens=100, *, full=False, align=False):
+def job_for(engine, samples, max_tokens=100, *, full=False, align=False, looks_ahead=False):
     prompts = engine.prompts
     then = prompts.task("transcribe")
     choices = tuple(prompts.languages.values()) or (then.pop(0),)
@@ -37,7 +37,7 @@ def job_for(engine, samples, max_tokens=100, *, full=False, align=False):
         frozenset({prompts.end}),
         [engine.clip(samples)],
         [engine.spec.window(len(samples), full=full)],
-        Sampling(banned=prompts.banned, banned_first=prompts.banned_first),
+        Sampling(banned=prompts.banned, banned_first=prompts.banned_first, looks_ahead=looks_ahead),
         Opening(choices, tuple(then), prompts.no_speech),
         align=align,
     )
@@ -49,9 +49,10 @@ def features(samples, mel_bins):
     ).input_features
 
 
-def assert_is_transformers(engine, reference, clips, max_tokens):
-    """One uncached pass over our tokens shows that each was transformers' greedy choice too."""
-    jobs = [job_for(engine, samples, max_tokens) for samples in clips]
+def ranks_in(reference, engine, clips, max_tokens, looks_ahead=False):
+    """One uncached pass over our tokens checks their log-probabilities, and gives each one's place."""
+    ranks = set()
+    jobs = [job_for(engine, samples, max_tokens, looks_ahead=looks_ahead) for samples in clips]
     for samples, job, update in zip(clips, jobs, engine.run(jobs), strict=True):
         prompt = [*job.prompt, update.opened.choice, *job.opening.then]
         ids = [token.id for token in update.tokens]
@@ -63,7 +64,8 @@ def assert_is_transformers(engine, reference, clips, max_tokens):
         expected = logprobs[range(len(ids)), ids].tolist()
         assert [token.logprob for token in update.tokens] == pytest.approx(expected, abs=1e-3)
         logprobs[:, list(job.sampling.banned)] = logprobs[0, list(job.sampling.banned_first)] = -torch.inf
-        assert ids == logprobs.argmax(1).tolist()
+        ranks.update((logprobs >= logprobs[range(len(ids)), ids][:, None]).sum(1).tolist())
+    return ranks
 
 
 @pytest.fixture(scope="module")
@@ -93,19 +95,22 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, is_tied):
     (tmp_path / "generation_config.json").unlink()
     assert json.loads((tmp_path / "config.json").read_text()).get("tie_word_embeddings", True) == is_tied
     speech = samples_of(SAMPLE)
-    assert_is_transformers(LocalEngine(tmp_path, dtype="float32"), reference, [speech, speech[:9000]], 6)
+    engine, clips = LocalEngine(tmp_path, dtype="float32"), [speech, speech[:9000]]
+    assert ranks_in(reference, engine, clips, 6) == {1}
+    assert ranks_in(reference, engine, clips, 20, looks_ahead=True) == {1, 2}
 
 
 @needs_shared
 def test_float32_matches_transformers_on_real_speech():
     reference = WhisperForConditionalGeneration.from_pretrained(TINY)
-    assert_is_transformers(LocalEngine(TINY, dtype="float32"), reference, list(recordings().values()), 100)
+    assert ranks_in(reference, LocalEngine(TINY, dtype="float32"), list(recordings().values()), 100) == {1}
 
 
-def test_int8_gives_the_same_bits_in_a_batch_as_alone(int8):
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_int8_gives_the_same_bits_in_a_batch_as_alone(int8, looks_ahead):
     speech = samples_of(SAMPLE)
     clips = [speech, speech[:40_000] * 0.01, speech[40_000:], speech[:41_000]]
-    jobs = [job_for(int8, samples, align=True) for samples in clips]
+    jobs = [job_for(int8, samples, align=True, looks_ahead=looks_ahead) for samples in clips]
     assert int8.run(jobs) == [int8.run([job])[0] for job in jobs]
 
 

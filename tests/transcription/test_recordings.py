@@ -134,6 +134,14 @@ def test_a_long_prompt_and_keywords_hold_for_every_piece(whisper):
     assert "fine day" in context
 
 
+@pytest.mark.parametrize(
+    ("repeats", "temperature", "looks_ahead"), [(1, 0, False), (8, 0, True), (8, 0.2, False)]
+)
+def test_only_the_greedy_pieces_of_a_cut_recording_look_ahead(whisper, repeats, temperature, looks_ahead):
+    whisper.transcribe(np.tile(SPEECH, repeats), language="en", temperature=temperature, seed=0)
+    assert whisper.jobs[0].sampling.looks_ahead == looks_ahead
+
+
 def test_a_failed_request_does_not_change_the_next(whisper):
     before = whisper.transcribe(SAMPLE)
     with pytest.raises(BadAudio):

@@ -28,6 +28,8 @@ class Excerpt:
     start_sample: int
     """Where the clip lies in the recording."""
     known_voice: Probabilities | None
+    is_whole: bool = False
+    """The recording was not cut."""
 
     @property
     def duration_s(self) -> float:
@@ -82,6 +84,7 @@ class Excerpt:
             start_sample=self.start_sample + first * FRAME_SAMPLES,
             clip=self.clip.part(first * FRAME_SAMPLES, stop * FRAME_SAMPLES),
             known_voice=voice[first:stop],
+            is_whole=False,
         )
 
     async def _is_voiced(self) -> NDArray[np.bool_]:

@@ -78,7 +78,12 @@ class Recogniser(ABC):
             job,
             align_below_tokens=int(THIN_TOKENS_PER_S * await excerpt.voiced_s()) if can_check else 0,
             max_tokens=min(room, SPARE_TOKENS + int(self.tokens_per_s * excerpt.duration_s)),
-            sampling=replace(job.sampling, temperature=temperature, seed=seed),
+            sampling=replace(
+                job.sampling,
+                temperature=temperature,
+                seed=seed,
+                looks_ahead=job.sampling.looks_ahead and not temperature,
+            ),
         )
         update = await self.service.engine.complete(job)
         tokens = update.tokens[:-1] if update.finish == "stop" else update.tokens
@@ -201,7 +206,14 @@ class WhisperRecogniser(Recogniser):
             stop_tokens=frozenset({prompts.end}),
             clips=[excerpt.clip],
             windows=[self._spec.window(excerpt.clip.num_samples, full=full_window)],
-            sampling=Sampling(banned=prompts.banned, banned_first=prompts.banned_first),
+            sampling=Sampling(
+                banned=prompts.banned,
+                banned_first=prompts.banned_first,
+                # It makes up for the context that a cut takes away. A whole recording stays plainly greedy.
+                looks_ahead=not excerpt.is_whole,
+                # A comma costs a token and says no word, so looking ahead would drop one in fourteen.
+                lookahead_exempt=prompts.punctuation,
+            ),
             opening=Opening(tuple(choices), tuple(then), prompts.no_speech),
             align=self.options.timestamps != "none",
         )

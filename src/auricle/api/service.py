@@ -16,7 +16,7 @@ from auricle.audio.spool import Clip, Spool
 from auricle.budget import Budget
 from auricle.engine.messages import Load
 from auricle.engine.planner import make_plan
-from auricle.engine.supervisor import Observer, Supervisor
+from auricle.engine.supervisor import Supervisor
 from auricle.models.checkpoint import Checkpoint
 from auricle.models.registry import default_model, read_prompts, read_spec
 from auricle.options import EngineOptions, Limits
@@ -102,14 +102,6 @@ class Service:
                 asked_tokens,
                 plan.context_tokens,
             )
-
-    @property
-    def observer(self) -> Observer | None:
-        return self.engine.observer
-
-    @observer.setter
-    def observer(self, observer: Observer | None) -> None:
-        self.engine.observer = observer
 
     @asynccontextmanager
     async def open_audio(

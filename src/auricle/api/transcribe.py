@@ -186,7 +186,7 @@ class Transcription:
         await self._until(self._has_turn)
         clip, held = await self._patiently(lambda: self._spool(piece))
         spool_fd = self._service.spool.fileno()
-        excerpt = Excerpt(self._rules, spool_fd, clip, piece.start_sample, piece.voice)
+        excerpt = Excerpt(self._rules, spool_fd, clip, piece.start_sample, piece.voice, piece.voice is None)
 
         def finished(_: object) -> None:
             held.close()

@@ -104,7 +104,7 @@ class Engine:
             if isinstance(result, Opened):
                 progress.open(result)
             elif math.isfinite(result.logprob):
-                progress.append(result)
+                entry.num_cached = progress.append(result)
             else:
                 self._fail(entry, EngineError("The model's output is not finite; try a wider --dtype."))
                 continue

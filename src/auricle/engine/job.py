@@ -26,6 +26,10 @@ class Sampling:
     banned_first: tuple[int, ...] = ()
     """Banned as the first token of the output only."""
     top_logprobs: int = 0
+    looks_ahead: bool = False
+    """A token may be taken back for its runner-up. For greedy decoding without penalties or biases."""
+    lookahead_exempt: frozenset[int] = frozenset()
+    """A choice for or against one of these always stands."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Token:
     logprob: float
     """Under the model's own distribution, before temperature, penalties, biases and bans."""
     top: Sequence[tuple[int, float]] = ()
+    runner_up: "Token | None" = None
+    """The next best that was allowed, for a job that looks ahead. It stays within the engine."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 from numpy.typing import NDArray
 
 from auricle.engine.job import FinishReason, Job, Opened, Opening, Token, Update
+from auricle.engine.lookahead import Lookahead
 
 
 @lru_cache(maxsize=8)
@@ -29,6 +33,10 @@ class Progress:
         self.finish: FinishReason | None = None
         self.first_token_at: float | None = None
         self._opened: Opened | None = None
+        self._lookahead = None
+        if job.sampling.looks_ahead:
+            room = self.max_tokens - self.output_start
+            self._lookahead = Lookahead(job.sampling.lookahead_exempt, job.stop_tokens, room)
         self._banned = _shared_array(job.sampling.banned)
         self._banned_at_first = _shared_array(job.sampling.banned + job.sampling.banned_first)
 
@@ -45,8 +53,21 @@ class Progress:
         self._extend([opened.choice, *(self.opening.then if self.opening else ())])
         self.opening, self._opened = None, opened
 
-    def append(self, token: Token) -> None:
+    def append(self, token: Token) -> int:
+        """Gives how many of the tokens before this call still stand."""
         self.first_token_at = self.first_token_at or time.monotonic()
+        if self._lookahead is None:
+            num_standing = len(self.tokens)
+            self._settle(token)
+            return num_standing
+        start = len(self.tokens) - len(self._lookahead.pending)
+        self.tokens, before = self.tokens[:start], self.tokens[start:]
+        for settled in self._lookahead.add(token):
+            self._settle(replace(settled, runner_up=None))
+        self.tokens += [pending.id for pending in self._lookahead.pending]
+        return start + sum(takewhile(bool, map(eq, before, self.tokens[start:])))
+
+    def _settle(self, token: Token) -> None:
         self.unreported.append(token)
         if token.id in self.job.stop_tokens:
             self.finish = "stop"

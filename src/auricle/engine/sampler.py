@@ -17,7 +17,8 @@ MIN_TEMPERATURE = 1e-5
 
 @dataclass(frozen=True)
 class Picks:
-    """Each tensor is [rows, columns], on the device. A row's first column is its chosen token."""
+    """Each tensor is [rows, columns], on the device. A row's columns are its chosen token, the likeliest
+    tokens, and last its runner-up if any row looks ahead."""
 
     rows: Sequence[Progress]
     token_ids: Tensor
@@ -36,7 +37,8 @@ class Picks:
                 results.append(_settle(row.opening, openings[index]))
             else:
                 top = list(zip(ids, logprobs, strict=True))[1 : 1 + row.job.sampling.top_logprobs]
-                results.append(Token(ids[0], logprobs[0], top))
+                runner_up = Token(ids[-1], logprobs[-1]) if row.job.sampling.looks_ahead else None
+                results.append(Token(ids[0], logprobs[0], top, runner_up))
         return results
 
 
@@ -51,8 +53,12 @@ def pick(logits: Tensor, rows: Sequence[Progress]) -> Picks:
     if any(option.temperature >= MIN_TEMPERATURE for option in options):
         _randomise(logits, rows)
     token_ids = _largest(logits)
+    columns = [token_ids]
     if num_top := min(max(option.top_logprobs for option in options), logits.shape[1]):
-        token_ids = torch.cat((token_ids, logprobs.topk(num_top).indices), 1)
+        columns.append(logprobs.topk(num_top).indices)
+    if any(option.looks_ahead for option in options):
+        columns.append(_largest(logits.scatter_(1, token_ids, -math.inf)))
+    token_ids = torch.cat(columns, 1) if len(columns) > 1 else token_ids
     return Picks(rows, token_ids, logprobs.gather(1, token_ids), _opening_logprobs(logprobs, rows))
 
 

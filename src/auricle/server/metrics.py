@@ -39,7 +39,7 @@ BUCKETS_S = (
 
 
 class Metrics(Collector):
-    """Also the service's observer."""
+    """Also the engine's observer."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -64,7 +64,7 @@ class Metrics(Collector):
         self._next_token = self._timing("inter_token_latency_seconds", "From one token of a job to its next.")
 
     def watch(self, service: Service) -> None:
-        self._service, service.observer = service, self
+        self._service, service.engine.observer = service, self
         self.registry.register(self)
 
     def in_progress(self, scope: Scope) -> AbstractContextManager[object]:

@@ -11,6 +11,7 @@ from auricle.models.whisper.spec import WhisperSpec
 
 # Few of Whisper's tokens are longer, so cutting text to this before encoding it seldom costs context.
 _CHARACTERS_PER_TOKEN = 16
+_PUNCTUATION = (*",.!?:;-\u3001\u3002\uff0c\uff01\uff1f\u060c\u061f", "...")
 
 
 class WhisperPrompts:
@@ -23,6 +24,7 @@ class WhisperPrompts:
         # Every id after <|endoftext|> is a control token or a timestamp.
         self.banned = (*(t for t in spec.suppressed if t < self.end), *range(self.end + 1, spec.vocab_size))
         self.banned_first = (*self.tokenizer.encode(" "), self.end)
+        self.punctuation = frozenset(self.tokenizer.encode(mark)[0] for mark in _PUNCTUATION)
         # Whisper was trained with up to half of its context for earlier text. With a full 30 s of a script
         # that takes many tokens, that would cut the transcript short, so the transcript gets two thirds.
         self._context_tokens = spec.context_tokens // 3
