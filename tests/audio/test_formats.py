@@ -216,10 +216,11 @@ def test_a_refusal_names_the_cause(hear, data, cause):
     assert refusal.value.param == "file"
 
 
-def test_encrypted_audio_is_refused(hear):
+@pytest.mark.parametrize("codec", ["aac", "libopus"])
+def test_encrypted_audio_is_refused(hear, codec):
     keys = {"encryption_scheme": "cenc-aes-ctr", "encryption_key": "1f" * 16, "encryption_kid": "2e" * 16}
     with pytest.raises(BadAudio, match="encrypted"):
-        hear(encode(tone(20), "mp4", "aac", **keys))
+        hear(encode(tone(20), "mp4", codec, **keys))
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,9 @@ class Track:
             self.has_complained |= has_complained
             if packet is None:
                 break
+            # Now and then such a packet decodes, to noise.
+            if packet.has_sidedata("encryption_info"):
+                raise BadAudio("The audio track is encrypted.")
             if packet.size:
                 num_errors, is_short = 0, packet.is_corrupt
                 if not self._bytes_from_first_packet:
