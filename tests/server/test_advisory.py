@@ -51,4 +51,5 @@ def test_a_large_body_that_is_refused_is_freed_at_once(phi4_server):
     with phi4_server.http() as http:
         for _ in range(3):
             error_of(http.post(CHAT, content=body), 400)
-    assert front.memory_info().rss - idle_bytes < len(body) / 2
+    # What was freed inside the heap stays resident until the next trim, which collects no cycles.
+    wait_until(lambda: front.memory_info().rss - idle_bytes < len(body) / 2, 5)
