@@ -23,7 +23,7 @@ def test_every_row_is_measured_for_both_sides(manifest, monkeypatch):
     arguments = ["bench", "cpu", manifest, "--model", "openai/whisper-tiny", "--clips", "1"]
     lines = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.splitlines()
     rows = {line[:48]: [float(figure) for figure in line[48:].split()[:2]] for line in lines[1:]}
-    assert len(rows) == 8
+    assert len(rows) == 10
     for name, figures in rows.items():
         assert len(figures) == 2
         assert max(figures) < 40 if "error rate" in name else min(figures) > 0

@@ -6,6 +6,7 @@ import torch
 from auricle.audit import measure
 from auricle.hardware import Precision
 from auricle.ops.attention import make_attention
+from auricle.ops.cross import cross_attention, cross_keys, write_cross
 from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
 from auricle.ops.paged import PageLists, Span, paged_attention, write_kv
 from auricle.ops.precision import TILE_KEYS
@@ -31,14 +32,14 @@ def definition(queries, keys, values, causal=False):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def fill_pool(contents, sizes, dtype, *, scattered):
+def fill_pool(contents, sizes, dtype, *, scattered, write=write_kv):
     """Every slot that holds no key is NaN."""
     num_pages = sum(pages_for(keys) for _, keys in sizes)
     free = iter(torch.randperm(num_pages).tolist() if scattered else range(num_pages))
     spans = [Span(queries, keys, [next(free) for _ in range(pages_for(keys))]) for queries, keys in sizes]
     cache = torch.full((2, 2, num_pages * PAGE_TOKENS, 16), torch.nan, dtype=dtype)
     for span, content in zip(spans, contents, strict=True):
-        write_kv(cache, torch.from_numpy(slots_of(span.pages, 0, span.num_keys)), *content)
+        write(cache, torch.from_numpy(slots_of(span.pages, 0, span.num_keys)), *content)
     return cache, PageLists(spans, CPU)
 
 
@@ -65,6 +66,21 @@ def test_paged_attention_takes_no_more_memory_for_a_longer_context():
     assert peak_bytes(12 * TILE_KEYS) <= peak_bytes(4 * TILE_KEYS)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("keys", [1, 64, 65, 1500])
+def test_cross_attention_is_the_definition_wherever_the_pages_lie(dtype, keys):
+    sizes, unthinned = [(count, keys) for count in (1, 3, 40, 1)], Thinning(keys, 0)
+    contents = [torch.randn(2, keys, 2, 16) for _ in sizes]
+    queries = [2 * torch.randn(count, 2, 16) for count, _ in sizes]
+    cache, lists = fill_pool(contents, sizes, dtype, scattered=True, write=write_cross)
+    together = cross_attention(torch.cat(queries), cache, lists, unthinned).split([len(q) for q in queries])
+    for found, own, content, span in zip(together, queries, contents, lists.spans, strict=True):
+        torch.testing.assert_close(found, definition(own, *content), atol=TOLERANCES[dtype], rtol=0)
+        pool = fill_pool([content], [(len(own), keys)], dtype, scattered=False, write=write_cross)
+        assert torch.equal(found, cross_attention(own, *pool, unthinned))
+        assert torch.equal(cross_keys(cache, span, slice(1, 2))[0], content[0, :, 1].to(dtype).float())
+
+
 def repeated(rows):
     """What 20 rows stand for under THINNING."""
     return torch.cat((rows[:15], rows[15:].repeat_interleave(7, 0)))
@@ -74,11 +90,11 @@ THINNING = Thinning(full_keys=50, thinned_keys=5)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 3, 30])
 def test_a_thinned_key_in_a_page_counts_as_its_copies(dtype, count):
     content, queries = torch.randn(2, 20, 2, 16), torch.randn(count, 2, 16)
-    pool = fill_pool([content], [(count, 20)], dtype, scattered=False)
-    found = paged_attention(queries, *pool, causal=False, thinning=THINNING)
+    pool = fill_pool([content], [(count, 20)], dtype, scattered=False, write=write_cross)
+    found = cross_attention(queries, *pool, THINNING)
     expected = definition(queries, *map(repeated, content))
     torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
 

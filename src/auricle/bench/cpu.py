@@ -32,6 +32,7 @@ from auricle.sizes import MiB
 
 CLIENTS = 8
 TURN_CLIPS = 32
+LONG_TURNS = 3
 STARTS = 3
 
 Transcriber = Callable[[Entry], str]
@@ -81,11 +82,7 @@ def compare(model: str, flags: Sequence[str], entries: Sequence[Entry], long_s: 
         long, long_s = _join(entries, Path(folder) / "long.wav", long_s)
         with launch(model, *flags) as server, server.http() as http, _start(peer_command) as peer:
             yield from _clip_rows(partial(_ask_server, http), partial(_ask_peer, peer, False), entries)
-            ours, theirs = Tally(), Tally()
-            ours.take_turn(partial(_ask_server, http), [long])
-            theirs.take_turn(partial(_ask_peer, peer, True), [long])
-        yield Row("Long file, peer batched (x real time)", long_s / ours.seconds, long_s / theirs.seconds)
-        yield Row("Long file, word error rate (%)", ours.errors.percent, theirs.errors.percent)
+            yield from _long_rows(partial(_ask_server, http), peer, long, long_s)
         command = [sys.executable, "-m", "auricle", "transcribe", "--model", model, *flags]
         yield from _process_rows(command, peer_command, entries[0], long)
 
@@ -105,6 +102,18 @@ def _clip_rows(ours: Transcriber, peer: Transcriber, entries: Sequence[Entry]) -
     yield Row(f"Clips, {CLIENTS} clients, peer as above (x real time)", audio_s / many.seconds, peer_speed)
     yield Row("Clips, word error rate (%)", single.errors.percent, theirs.errors.percent)
     yield Row(f"Clips, {CLIENTS} clients, word error rate (%)", many.errors.percent, theirs.errors.percent)
+
+
+def _long_rows(transcribe: Transcriber, peer: Child, long: Entry, long_s: float) -> Iterator[Row]:
+    ours, batched, sequential = Tally(), Tally(), Tally()
+    for _ in range(LONG_TURNS):
+        ours.take_turn(transcribe, [long])
+        batched.take_turn(partial(_ask_peer, peer, True), [long])
+    sequential.take_turn(partial(_ask_peer, peer, False), [long])
+    speed = LONG_TURNS * long_s / ours.seconds
+    for mode, theirs, turns in (("batched", batched, LONG_TURNS), ("sequential", sequential, 1)):
+        yield Row(f"Long file, peer {mode} (x real time)", speed, turns * long_s / theirs.seconds)
+        yield Row(f"Long file, peer {mode}, word error rate (%)", ours.errors.percent, theirs.errors.percent)
 
 
 def _process_rows(command: list[str], peer_command: list[str], clip: Entry, long: Entry) -> Iterator[Row]:

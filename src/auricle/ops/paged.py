@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +23,6 @@ from auricle.ops.thinning import Thinning
 
 # The kernel behind `scaled_dot_product_attention`, which also gives what merging tiles needs.
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
-# Up to this many keys, a step costs what its calls cost, and the fewest calls win.
-_FEW_KEYS = 192
 
 
 @dataclass(frozen=True)
@@ -50,15 +48,6 @@ class KernelTables:
     max_queries: int
 
 
-class NarrowView(NamedTuple):
-    """One span, for a pool seen as [kv_heads * slots, head_dim]."""
-
-    rows: Tensor
-    """Head by head."""
-    head_starts: Tensor
-    bias: Tensor
-
-
 @dataclass(frozen=True)
 class PageLists:
     """The spans of a step, in the order of its packed queries. Each view is built once for all layers."""
@@ -81,20 +70,9 @@ class PageLists:
         """A slice where a span's pages are consecutive, so that indexing with it copies nothing."""
         return [_slots(span.pages, 0, span.num_keys, self.device) for span in self.spans]
 
-    def narrow_view(self, index: int, heads: int, num_slots: int, thinning: Thinning | None) -> NarrowView:
-        if index not in self._narrow_views:
-            span, head = self.spans[index], np.arange(heads)
-            rows = head[:, None] * num_slots + slots_of(span.pages, 0, span.num_keys)
-            bias = key_bias(span.num_keys, thinning, torch.float32, self.device)
-            self._narrow_views[index] = NarrowView(
-                torch.from_numpy(rows.ravel()),
-                torch.from_numpy(head * span.num_keys),
-                torch.zeros(1) if bias is None else bias,
-            )
-        return self._narrow_views[index]
-
     @cached_property
-    def _narrow_views(self) -> dict[int, NarrowView]:
+    def memo(self) -> dict[int, Any]:
+        """By span: what an operation has worked out for one layer and wants for the rest."""
         return {}
 
 
@@ -126,26 +104,12 @@ def paged_attention(
     results = []
     for index, (own, span) in enumerate(zip(owns, lists.spans, strict=True)):
         is_step = is_ungrouped and span.num_queries == 1
-        if is_step and span.num_keys <= _FEW_KEYS and thinning is None:
+        if is_step and span.num_keys <= TILE_KEYS and thinning is None:
             keys, values = cache[:, None, :, lists.key_slots[index]].float().unbind()
             results.append(_flash(own.float().unsqueeze(2), keys, values)[0].squeeze(2))
-        elif is_step and span.num_keys <= TILE_KEYS and cache.dtype == torch.float16:
-            results.append(_attend_narrow(own, cache, lists, index, thinning))
         else:
             results.append(_attend_in_tiles(own, cache, span, causal, thinning))
     return (torch.cat(results) if len(results) > 1 else results[0]).to(queries.dtype).contiguous()
-
-
-def _attend_narrow(
-    query: Tensor, cache: Tensor, lists: PageLists, index: int, thinning: Thinning | None
-) -> Tensor:
-    """One query to a float16 cache, which is read once and never widened: such a step waits for memory."""
-    _, heads, num_slots, head_dim = cache.shape
-    rows, starts, bias = lists.narrow_view(index, heads, num_slots, thinning)
-    products = (cache[0, :, lists.key_slots[index]] * query.half().transpose(0, 1)).sum(-1)
-    weights = torch.add(bias, products, alpha=head_dim**-0.5).softmax(-1).half().view(-1)
-    sums = torch.embedding_bag(cache[1].view(-1, head_dim), rows, starts, per_sample_weights=weights)
-    return sums[0].unsqueeze(0)
 
 
 def _attend_in_tiles(
