@@ -1,10 +1,12 @@
-"""Looking ahead on made-up language models, against a search that tries every runner-up in full."""
+"""Looking ahead on made-up language models, against a search that tries every rival in full."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from auricle.engine.job import Job, Sampling, Token
-from auricle.engine.lookahead import HORIZON_TOKENS
+from auricle.engine.lookahead import HORIZON_TOKENS, NUM_RIVALS
 from auricle.engine.progress import Progress
 
 STOP, COMMA, VOCAB_SIZE = 0, 1, 9
@@ -13,8 +15,8 @@ STOP, COMMA, VOCAB_SIZE = 0, 1, 9
 def random_model(seed):
     def next_token(output):
         odds = np.random.default_rng([seed, len(output), *output]).dirichlet([0.3] * VOCAB_SIZE)
-        second, first = map(int, odds.argsort()[-2:])
-        return Token(first, np.log(odds[first]), runner_up=Token(second, np.log(odds[second])))
+        first, *others = (Token(int(each), np.log(odds[each])) for each in np.argsort(-odds))
+        return replace(first, rivals=others[:NUM_RIVALS])
 
     return next_token
 
@@ -49,10 +51,12 @@ def searched(next_token, max_tokens):
     while not (output and ends(output)):
         token = next_token(output)
         ids, total = go_on(token, len(output) + HORIZON_TOKENS)
-        other_ids, other_total = go_on(token.runner_up, len(ids))
-        is_fair = len(other_ids) == len(ids) and (ends(ids) or not ends(other_ids))
-        is_open = {token.id, token.runner_up.id}.isdisjoint({STOP, COMMA})
-        output.append(token.runner_up.id if is_open and is_fair and other_total > total else token.id)
+        for rival in token.rivals:
+            other_ids, other_total = go_on(rival, len(ids))
+            is_fair = len(other_ids) == len(ids) and (ends(ids) or not ends(other_ids))
+            if {token.id, rival.id}.isdisjoint({STOP, COMMA}) and is_fair and other_total > total:
+                ids, total = other_ids, other_total
+        output.append(ids[len(output)])
     return output
 
 
@@ -63,12 +67,12 @@ def test_it_finds_what_the_full_search_does_in_bounded_steps(max_tokens):
         tokens, steps = decode(model, max_tokens)
         ids = [token.id for token in tokens]
         assert ids == searched(model, max_tokens)
-        assert steps <= HORIZON_TOKENS * len(ids)
-        assert all(token.runner_up is None for token in tokens)
+        assert steps <= (1 + NUM_RIVALS * (HORIZON_TOKENS - 1)) * len(ids)
+        assert not any(token.rivals for token in tokens)
         num_changed += any(model(ids[:index]).id != each for index, each in enumerate(ids))
     assert num_changed or max_tokens == 1
 
 
 def test_a_sure_model_takes_no_extra_step():
-    tokens, steps = decode(lambda output: Token(2, -0.1, runner_up=Token(3, -3.0)), 20)
+    tokens, steps = decode(lambda output: Token(2, -0.1, rivals=[Token(3, -3.0)]), 20)
     assert ([token.id for token in tokens], steps) == ([2] * 20, 20)

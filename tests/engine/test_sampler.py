@@ -44,11 +44,15 @@ def test_draws_follow_the_distribution(sampling, weights):
         assert counts[token] / len(rows) == pytest.approx(weight / sum(weights), abs=0.035 if weight else 0)
 
 
-def test_the_runner_up_is_the_next_best_that_is_allowed():
+def test_the_rivals_are_the_next_best_that_are_allowed():
     rows = [row(looks_ahead=True), row(looks_ahead=True, banned=(3,)), row(top_logprobs=2)]
     free, banned, plain = picks(rows)
-    assert (free.id, free.runner_up.id, banned.runner_up.id, plain.runner_up) == (1, 3, 4, None)
-    assert banned.runner_up.logprob == pytest.approx(math.log(0.15))
+    assert [[rival.id for rival in each.rivals] for each in (free, banned, plain)] == [
+        [3, 4, 2],
+        [4, 2, 0],
+        [],
+    ]
+    assert (free.id, banned.rivals[0].logprob) == (1, pytest.approx(math.log(0.15)))
     assert [token for token, _ in plain.top] == [1, 3]
 
 

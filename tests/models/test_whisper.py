@@ -97,7 +97,7 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, is_tied):
     speech = samples_of(SAMPLE)
     engine, clips = LocalEngine(tmp_path, dtype="float32"), [speech, speech[:9000]]
     assert ranks_in(reference, engine, clips, 6) == {1}
-    assert ranks_in(reference, engine, clips, 20, looks_ahead=True) == {1, 2}
+    assert {1, 2} <= ranks_in(reference, engine, clips, 20, looks_ahead=True) <= {1, 2, 3, 4}
 
 
 @needs_shared

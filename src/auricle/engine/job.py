@@ -27,7 +27,7 @@ class Sampling:
     """Banned as the first token of the output only."""
     top_logprobs: int = 0
     looks_ahead: bool = False
-    """A token may be taken back for its runner-up. For greedy decoding without penalties or biases."""
+    """A token may be taken back for a rival. For greedy decoding without penalties or biases."""
     lookahead_exempt: frozenset[int] = frozenset()
     """A choice for or against one of these always stands."""
 
@@ -70,8 +70,8 @@ class Token:
     logprob: float
     """Under the model's own distribution, before temperature, penalties, biases and bans."""
     top: Sequence[tuple[int, float]] = ()
-    runner_up: "Token | None" = None
-    """The next best that was allowed, for a job that looks ahead. It stays within the engine."""
+    rivals: Sequence["Token"] = ()
+    """The next best that were allowed, for a job that looks ahead. They stay within the engine."""
 
 
 @dataclass(frozen=True)

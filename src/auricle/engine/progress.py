@@ -63,7 +63,7 @@ class Progress:
         start = len(self.tokens) - len(self._lookahead.pending)
         self.tokens, before = self.tokens[:start], self.tokens[start:]
         for settled in self._lookahead.add(token):
-            self._settle(replace(settled, runner_up=None))
+            self._settle(replace(settled, rivals=()))
         self.tokens += [pending.id for pending in self._lookahead.pending]
         return start + sum(takewhile(bool, map(eq, before, self.tokens[start:])))
 

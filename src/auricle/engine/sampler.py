@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from auricle.engine.job import Opened, Opening, Sampling, Token
+from auricle.engine.lookahead import NUM_RIVALS
 from auricle.engine.progress import Progress
 
 MIN_TEMPERATURE = 1e-5
@@ -18,7 +19,7 @@ MIN_TEMPERATURE = 1e-5
 @dataclass(frozen=True)
 class Picks:
     """Each tensor is [rows, columns], on the device. A row's columns are its chosen token, the likeliest
-    tokens, and last its runner-up if any row looks ahead."""
+    tokens, and last its rivals if any row looks ahead."""
 
     rows: Sequence[Progress]
     token_ids: Tensor
@@ -36,9 +37,9 @@ class Picks:
             if row.opening and not math.isnan(logprobs[0]):
                 results.append(_settle(row.opening, openings[index]))
             else:
-                top = list(zip(ids, logprobs, strict=True))[1 : 1 + row.job.sampling.top_logprobs]
-                runner_up = Token(ids[-1], logprobs[-1]) if row.job.sampling.looks_ahead else None
-                results.append(Token(ids[0], logprobs[0], top, runner_up))
+                options, pairs = row.job.sampling, list(zip(ids, logprobs, strict=True))
+                rivals = [Token(*pair) for pair in pairs[-NUM_RIVALS:]] if options.looks_ahead else ()
+                results.append(Token(*pairs[0], pairs[1 : 1 + options.top_logprobs], rivals))
         return results
 
 
@@ -57,7 +58,9 @@ def pick(logits: Tensor, rows: Sequence[Progress]) -> Picks:
     if num_top := min(max(option.top_logprobs for option in options), logits.shape[1]):
         columns.append(logprobs.topk(num_top).indices)
     if any(option.looks_ahead for option in options):
-        columns.append(_largest(logits.scatter_(1, token_ids, -math.inf)))
+        for _ in range(NUM_RIVALS):
+            token_ids = _largest(logits.scatter_(1, token_ids, -math.inf))
+            columns.append(token_ids)
     token_ids = torch.cat(columns, 1) if len(columns) > 1 else token_ids
     return Picks(rows, token_ids, logprobs.gather(1, token_ids), _opening_logprobs(logprobs, rows))
 
