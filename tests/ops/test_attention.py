@@ -5,8 +5,8 @@ import torch
 
 from auricle.audit import measure
 from auricle.hardware import Precision
+from auricle.ops import narrow
 from auricle.ops.attention import make_attention
-from auricle.ops.cross import cross_attention, cross_keys, write_cross
 from auricle.ops.layout import PAGE_TOKENS, pages_for, slots_of
 from auricle.ops.paged import PageLists, Span, paged_attention, write_kv
 from auricle.ops.precision import TILE_KEYS
@@ -67,18 +67,26 @@ def test_paged_attention_takes_no_more_memory_for_a_longer_context():
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("keys", [1, 64, 65, 1500])
-def test_cross_attention_is_the_definition_wherever_the_pages_lie(dtype, keys):
-    sizes, unthinned = [(count, keys) for count in (1, 3, 40, 1)], Thinning(keys, 0)
-    contents = [torch.randn(2, keys, 2, 16) for _ in sizes]
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    "sizes",
+    [[(1, 1), (3, 66), (1, 64), (1, 1500), (4, 4)], [(1, 65), (40, 70), (2, 700), (9, 9)], [(3, 130)] * 12],
+    ids=["few queries", "mixed", "many spans"],
+)
+def test_narrow_attention_is_the_definition_wherever_the_pages_lie(dtype, causal, sizes):
+    contents = [torch.randn(2, keys, 2, 16) for _, keys in sizes]
     queries = [2 * torch.randn(count, 2, 16) for count, _ in sizes]
-    cache, lists = fill_pool(contents, sizes, dtype, scattered=True, write=write_cross)
-    together = cross_attention(torch.cat(queries), cache, lists, unthinned).split([len(q) for q in queries])
+    cache, lists = fill_pool(contents, sizes, dtype, scattered=True, write=narrow.write_kv)
+    first_layer, later = (narrow.attention(torch.cat(queries), cache, lists, causal=causal) for _ in range(2))
+    assert torch.equal(first_layer, later)
+    together = later.split([len(q) for q in queries])
     for found, own, content, span in zip(together, queries, contents, lists.spans, strict=True):
-        torch.testing.assert_close(found, definition(own, *content), atol=TOLERANCES[dtype], rtol=0)
-        pool = fill_pool([content], [(len(own), keys)], dtype, scattered=False, write=write_cross)
-        assert torch.equal(found, cross_attention(own, *pool, unthinned))
-        assert torch.equal(cross_keys(cache, span, slice(1, 2))[0], content[0, :, 1].to(dtype).float())
+        torch.testing.assert_close(found, definition(own, *content, causal), atol=TOLERANCES[dtype], rtol=0)
+        pool = fill_pool(
+            [content], [(len(own), span.num_keys)], dtype, scattered=False, write=narrow.write_kv
+        )
+        assert torch.equal(found, narrow.attention(own, *pool, causal=causal))
+        assert torch.equal(narrow.read_keys(cache, span, slice(1, 2))[0], content[0, :, 1].to(dtype).float())
 
 
 def repeated(rows):
@@ -93,8 +101,8 @@ THINNING = Thinning(full_keys=50, thinned_keys=5)
 @pytest.mark.parametrize("count", [1, 3, 30])
 def test_a_thinned_key_in_a_page_counts_as_its_copies(dtype, count):
     content, queries = torch.randn(2, 20, 2, 16), torch.randn(count, 2, 16)
-    pool = fill_pool([content], [(count, 20)], dtype, scattered=False, write=write_cross)
-    found = cross_attention(queries, *pool, THINNING)
+    pool = fill_pool([content], [(count, 20)], dtype, scattered=False, write=narrow.write_kv)
+    found = narrow.attention(queries, *pool, causal=False, thinning=THINNING)
     expected = definition(queries, *map(repeated, content))
     torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
 

@@ -71,9 +71,9 @@ class PageLists:
         return [_slots(span.pages, 0, span.num_keys, self.device) for span in self.spans]
 
     @cached_property
-    def memo(self) -> dict[int, Any]:
-        """By span: what an operation has worked out for one layer and wants for the rest."""
-        return {}
+    def memo(self) -> list[Any]:
+        """What attention has worked out for one layer and wants for the rest."""
+        return []
 
 
 def _slots(pages: Sequence[int], start: int, stop: int, device: torch.device) -> slice | Tensor:

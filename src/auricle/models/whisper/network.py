@@ -13,9 +13,9 @@ from auricle.models.whisper.alignment import align_tokens
 from auricle.models.whisper.encoder import Encoder
 from auricle.models.whisper.layers import FeedForward, Loader
 from auricle.models.whisper.spec import WhisperSpec
-from auricle.ops.cross import cross_attention, cross_keys, write_cross
 from auricle.ops.linear import make_embedding
-from auricle.ops.paged import PageLists, paged_attention, write_kv
+from auricle.ops.narrow import attention, read_keys, write_kv
+from auricle.ops.paged import PageLists
 
 
 class DecoderLayer:
@@ -32,15 +32,15 @@ class DecoderLayer:
         self.feed_forward = FeedForward(load, spec.decoder.hidden_width)
 
     def store_cross(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
-        write_cross(cache, slots, *self.cross_kv(rows).view(-1, 2, *self.head_shape).unbind(1))
+        write_kv(cache, slots, *self.cross_kv(rows).view(-1, 2, *self.head_shape).unbind(1))
 
     def __call__(self, x: Tensor, batch: Batch, cross: PageLists, cache: Tensor) -> tuple[Tensor, Tensor]:
         """x: [tokens, width]. Also gives the queries put to the audio: [tokens, heads, head_dim]."""
         q, k, v = self.own_qkv(self.own_norm(x)).view(-1, 3, *self.head_shape).unbind(1)
         write_kv(cache, batch.slots, k, v)
-        x = self.own_out(paged_attention(q, cache, batch.own, causal=True).flatten(1)).add_(x)
+        x = self.own_out(attention(q, cache, batch.own, causal=True).flatten(1)).add_(x)
         q = self.cross_q(self.cross_norm(x)).view(-1, *self.head_shape)
-        heard = cross_attention(q, cache, cross, self.thinning)
+        heard = attention(q, cache, cross, causal=False, thinning=self.thinning)
         return self.feed_forward(self.cross_out(heard.flatten(1)).add_(x)), q
 
 
@@ -91,7 +91,7 @@ class Whisper:
         for index, layer in enumerate(self.layers[: self.alignment_heads[-1][0] + 1]):
             x, queries = layer(x, batch, cross, cache[index])
             for head in (head for at, head in self.alignment_heads if at == index):
-                (keys,) = cross_keys(cache[index], cross.spans[0], slice(head, head + 1))
+                (keys,) = read_keys(cache[index], cross.spans[0], slice(head, head + 1))
                 yield (queries[:, head].float() * keys.shape[1] ** -0.5) @ keys.T
 
 
