@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from auricle.api.recognisers import recogniser_for
 from auricle.api.transcribe import open_transcription
 from auricle.api.transcript import TranscribeOptions
 from auricle.audio.spool import BLOCK_BYTES
@@ -140,6 +141,16 @@ def test_a_long_prompt_and_keywords_hold_for_every_piece(whisper):
 def test_only_the_greedy_pieces_of_a_cut_recording_look_ahead(whisper, repeats, temperature, looks_ahead):
     whisper.transcribe(np.tile(SPEECH, repeats), language="en", temperature=temperature, seed=0)
     assert whisper.jobs[0].sampling.looks_ahead == looks_ahead
+
+
+@pytest.mark.parametrize(("changes", "max_s"), [({}, 22), ({"shortens_window": False}, 29.5)])
+def test_pieces_fill_a_window_that_does_not_shrink(whisper, monkeypatch, changes, max_s):
+    monkeypatch.setattr(whisper.service, "spec", replace(whisper.service.spec, **changes))
+
+    async def rules():
+        return recogniser_for(whisper.service, TranscribeOptions()).cut_rules
+
+    assert whisper.run(rules()).max_s == max_s
 
 
 def test_a_failed_request_does_not_change_the_next(whisper):

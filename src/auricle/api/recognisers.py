@@ -28,6 +28,10 @@ THIN_TOKENS_PER_S = 3.5
 SURE_LANGUAGE_PROBABILITY = 0.9
 SURE_LANGUAGE_S = 4.0
 
+# Short pieces are faster where the window shrinks with them, and Whisper gains nothing from long ones up to
+# this depth, which is whisper-base's.
+SHALLOW_LAYERS = 6
+
 PHI4_LANGUAGES = ("en", "zh", "de", "fr", "it", "ja", "es", "pt")
 PHI4_HINT_CHARACTERS = 1000
 PHI4_MIN_PIECE_S = 4.0
@@ -125,7 +129,6 @@ class Tally:
 
 class WhisperRecogniser(Recogniser):
     tokens_per_s = 25
-    piece_s = (10.0, 22.0)
 
     def __init__(
         self, service: "Service", options: TranscribeOptions, spec: WhisperSpec, prompts: WhisperPrompts
@@ -144,6 +147,8 @@ class WhisperRecogniser(Recogniser):
             service, replace(options, language=candidates[0]) if len(candidates) == 1 else options
         )
         self._spec, self._prompts = spec, prompts
+        is_shallow = spec.shortens_window and spec.encoder.layers <= SHALLOW_LAYERS
+        self.piece_s = (10.0, 22.0) if is_shallow else (18.0, 29.5)
         self._candidates = {prompts.languages[code]: code for code in candidates if prompts.languages}
         self._start = prompts.start(options.prompt, options.keywords)
         if len(self._start) > service.plan.context_tokens // 2:
