@@ -69,9 +69,10 @@ def attention(
     rows: list[int] = []
     singles: list[Span] = []
     start = 0
-    for span, slots in zip(lists.spans, lists.key_slots, strict=True):
+    for index, span in enumerate(lists.spans):
         stop = start + span.num_queries
         if span.num_queries > _FEW_QUERIES:
+            slots = lists.key_slots[index]
             result[start:stop] = _attend_widened(queries[start:stop], cache, span, slots, causal, thinning)
         else:
             rows += range(start, stop)
