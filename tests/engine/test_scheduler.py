@@ -37,7 +37,7 @@ def random_job(rng, job_id, cross_attends):
     return chat(job_id, rng.choice([0, 1, 63, 499, 500, 501, 1200]), rng.choice([1, 5, 70, 700]))
 
 
-def check_step(scheduler, chunks):
+def check_step(scheduler, chunks, filled):
     held = [page for entry in scheduler.running for page in entry.pages + entry.cross_pages]
     assert len(held) == len(set(held)) == scheduler.pool.num_pages - scheduler.pool.num_free
     assert not any(entry.pages or entry.cross_pages for entry in scheduler.waiting)
@@ -47,8 +47,14 @@ def check_step(scheduler, chunks):
     for chunk in chunks:
         entry = chunk.entry
         assert not entry.pages or len(entry.pages) >= pages_for(chunk.stop)
-        assert chunk.windows == [w for w in entry.windows if chunk.start <= w.position < chunk.stop]
-        assert entry.cross_rows or all(w.position + w.rows <= chunk.stop for w in chunk.windows)
+        if entry.cross_rows:
+            assert chunk.stop == entry.num_tokens - 1, "its prompt is read whole"
+            # Cross pages are filled once each time that they are granted.
+            assert not entry.pages or bool(chunk.windows) == (filled.get(entry) is not entry.cross_pages)
+            filled[entry] = entry.cross_pages
+        else:
+            assert chunk.windows == [w for w in entry.windows if chunk.start <= w.position < chunk.stop]
+            assert all(w.position + w.rows <= chunk.stop for w in chunk.windows)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -56,19 +62,19 @@ def test_any_order_of_events_keeps_pages_and_budgets_and_ends_each_job_once(seed
     rng = random.Random(seed)
     scheduler = Scheduler(BUDGET, num_pages=rng.choice([30, 40, 90]))
     arrivals = [random_job(rng, job_id, cross_attends=seed % 3 == 0) for job_id in range(30)]
-    endings = []
+    endings, filled = [], {}
     while arrivals or scheduler.running or scheduler.waiting:
         while arrivals and rng.random() < 0.3:
             scheduler.add(arrivals.pop(0))
         live = scheduler.running + scheduler.waiting
         chunks, ended = run_step(scheduler)
         assert bool(chunks) == bool(live), "a step with jobs must make progress"
-        check_step(scheduler, chunks)
+        check_step(scheduler, chunks, filled)
         endings += ended
         if (live := scheduler.running + scheduler.waiting) and rng.random() < 0.01:  # Cancelled, or failed.
             scheduler.remove(victim := rng.choice(live))
             endings.append(victim.id)
-        if scheduler.running and rng.random() < 0.01:  # The rotary switch.
+        if scheduler.running and rng.random() < 0.01:  # The rotary switch, or a preface.
             rng.choice(scheduler.running).num_cached = 0
     assert sorted(endings) == list(range(30))
     assert scheduler.pool.num_free == scheduler.pool.num_pages

@@ -27,18 +27,18 @@ def recordings():
     return {entry["language"]: samples_of(entry["audio"]) for entry in short}
 
 
-def job_for(engine, samples, max_tokens=100, *, full=False, align=False, looks_ahead=False):
+def job_for(engine, samples, max_tokens=100, *, full=False, align=False, looks_ahead=False, context=()):
     prompts = engine.prompts
     then = prompts.task("transcribe")
     choices = tuple(prompts.languages.values()) or (then.pop(0),)
     return Job(
-        prompts.start("", ()),
+        [prompts.start],
         max_tokens,
         frozenset({prompts.end}),
         [engine.clip(samples)],
         [engine.spec.window(len(samples), full=full)],
         Sampling(banned=prompts.banned, banned_first=prompts.banned_first, looks_ahead=looks_ahead),
-        Opening(choices, tuple(then), prompts.no_speech),
+        Opening(choices, tuple(then), prompts.no_speech, prompts.preface(context)),
         align=align,
     )
 
@@ -49,17 +49,18 @@ def features(samples, mel_bins):
     ).input_features
 
 
-def ranks_in(reference, engine, clips, max_tokens, looks_ahead=False):
+def ranks_in(reference, engine, clips, max_tokens, **options):
     """One uncached pass over our tokens checks their log-probabilities, and gives each one's place."""
     ranks = set()
-    jobs = [job_for(engine, samples, max_tokens, looks_ahead=looks_ahead) for samples in clips]
+    jobs = [job_for(engine, samples, max_tokens, **options) for samples in clips]
     for samples, job, update in zip(clips, jobs, engine.run(jobs), strict=True):
-        prompt = [*job.prompt, update.opened.choice, *job.opening.then]
+        prompt = [*job.opening.preface, *job.prompt, update.opened.choice, *job.opening.then]
         ids = [token.id for token in update.tokens]
         with torch.inference_mode():
             mel = features(samples, engine.spec.mel_bins)
             logits = reference(mel, decoder_input_ids=torch.tensor([prompt + ids[:-1]])).logits[0]
-        assert update.opened.choice == job.opening.choices[logits[0, list(job.opening.choices)].argmax()]
+            bare = reference(mel, decoder_input_ids=torch.tensor([job.prompt])).logits[0, 0]
+        assert update.opened.choice == job.opening.choices[bare[list(job.opening.choices)].argmax()]
         logprobs = logits[len(prompt) - 1 :].log_softmax(1)
         expected = logprobs[range(len(ids)), ids].tolist()
         assert [token.logprob for token in update.tokens] == pytest.approx(expected, abs=1e-3)
@@ -97,6 +98,7 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, is_tied):
     speech = samples_of(SAMPLE)
     engine, clips = LocalEngine(tmp_path, dtype="float32"), [speech, speech[:9000]]
     assert ranks_in(reference, engine, clips, 6) == {1}
+    assert ranks_in(reference, engine, clips, 6, context=range(300, 400)) == {1}
     assert {1, 2} <= ranks_in(reference, engine, clips, 20, looks_ahead=True) <= {1, 2, 3, 4}
 
 
@@ -112,6 +114,17 @@ def test_int8_gives_the_same_bits_in_a_batch_as_alone(int8, looks_ahead):
     clips = [speech, speech[:40_000] * 0.01, speech[40_000:], speech[:41_000]]
     jobs = [job_for(int8, samples, align=True, looks_ahead=looks_ahead) for samples in clips]
     assert int8.run(jobs) == [int8.run([job])[0] for job in jobs]
+
+
+def test_prefaces_that_overfill_a_step_give_the_same_bits_and_cost_no_encoding(int8, monkeypatch):
+    speech = samples_of(SAMPLE)
+    lengths = [140, 20, 141, 142, 20, 143, 0, 144]
+    jobs = [job_for(int8, speech[:16_000], 8, align=True, context=range(300, 300 + n)) for n in lengths]
+    alone = [int8.run([job])[0] for job in jobs]
+    encode, encoded = int8.runner.network.encode, []
+    monkeypatch.setattr(int8.runner.network, "encode", lambda due, x: encoded.extend(due) or encode(due, x))
+    assert int8.run(jobs) == alone
+    assert len(encoded) == len(jobs)
 
 
 def test_a_short_window_gives_the_full_windows_rows(int8):

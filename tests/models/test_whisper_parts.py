@@ -89,16 +89,16 @@ def test_languages_are_known_by_code_name_and_tag(tiny, prompts):
 
 
 def test_a_prompt_and_keywords_share_one_budget(prompts):
-    tokens = prompts.start("old " * 5000 + "newest", ["Aardvark", *["filler"] * 5000])
+    tokens = prompts.hints("old " * 5000 + "newest", ["Aardvark", *["filler"] * 5000])
     text = prompts.tokenizer.decode(tokens).strip()
-    assert len(tokens) == 448 // 3 + 2
+    assert len(tokens) == 448 // 3
     assert text.startswith("Aardvark, filler")
     assert text.endswith("old newest")
-    assert len(prompts.start(" ", [""])) == 1
+    assert prompts.preface(prompts.hints(" ", [""])) == ()
 
 
 def test_control_tokens_in_a_prompt_stay_text(prompts):
-    assert max(prompts.start("<|endoftext|><|de|>", ["<|translate|>"])[1:-1]) < prompts.end
+    assert max(prompts.hints("<|endoftext|><|de|>", ["<|translate|>"])) < prompts.end
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (2, 6), (4, 7), (5, 3)])
@@ -155,7 +155,7 @@ def test_the_formulas_bound_what_is_traced(spec, precision):
         cross = PageLists([Span(tokens, 1500, range(pages_for(1500))[::-1])], cache.device)
         batch = Batch(index, index, index + 24 * PAGE_TOKENS, own, cross)
         usage = measure(
-            lambda: (network.forward(batch, cache), tokens > 1 and network.align(batch, cache, 4, 1500))
+            lambda: (network.forward(batch, cache), tokens > 1 and network.align(batch, cache, 1500))
         )
         assert usage.peak_bytes <= spec.decoder_bytes(precision, tokens)
 

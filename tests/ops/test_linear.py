@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from auricle.hardware import Precision
 from auricle.ops import onednn
 from auricle.ops.linear import make_embedding, make_linear
+from auricle.ops.precision import PROMPT_ROWS
 from tests.shared import ROOT
 
 INT8 = Precision("cpu", "float32", "float16", int8=True)
@@ -80,9 +81,10 @@ def test_an_int8_row_is_the_same_to_the_bit_in_any_batch(row_count):
     if row_count == "many" and not onednn.IS_USED:
         pytest.skip("A float product rounds by its shape.")
     layer = make_linear(torch.randn(203, 512), torch.randn(203), INT8, row_count)
-    x = torch.randn(70, 512) * torch.logspace(-2, 2, 70)[:, None]
+    rows = PROMPT_ROWS - 1 if row_count == "few" else 70
+    x = torch.randn(rows, 512) * torch.logspace(-2, 2, rows)[:, None]
     whole = layer(x)
-    for start, stop in ((0, 1), (69, 70), (5, 8), (3, 50)):
+    for start, stop in ((0, 1), (rows - 1, rows), (5, 8), (3, rows - 6)):
         assert torch.equal(layer(x[start:stop]), whole[start:stop])
 
 

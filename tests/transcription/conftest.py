@@ -5,6 +5,7 @@ import pytest
 from auricle.api.service import Service
 from auricle.api.transcribe import open_transcription
 from auricle.api.transcript import TranscribeOptions
+from auricle.engine.job import Opened, Token, Update
 from auricle.options import EngineOptions, Limits
 
 
@@ -47,3 +48,22 @@ def whisper():
 @pytest.fixture(scope="package")
 def phi4(phi4_folder):
     yield from _running(phi4_folder)
+
+
+@pytest.fixture
+def script(whisper, monkeypatch):
+    """`answer(job)` gives the text, and what it hears: (language, probability, no-speech probability)."""
+    prompts = whisper.service.prompts
+
+    def install(answer, heard=lambda job: ("en", 1.0, 0.0), logprob=-0.2):
+        async def complete(job):
+            whisper.jobs.append(job)
+            ids = [*prompts.tokenizer.encode(answer(job)), prompts.end][: job.max_tokens]
+            language, *probabilities = heard(job)
+            finish = "stop" if prompts.end in ids else "length"
+            opened = Opened(prompts.languages[language], *probabilities)
+            return Update([Token(each, logprob) for each in ids], finish, opened)
+
+        monkeypatch.setattr(whisper.service.engine, "complete", complete)
+
+    return install

@@ -129,7 +129,7 @@ def test_a_long_prompt_and_keywords_hold_for_every_piece(whisper):
     samples = np.concatenate([SPEECH, quiet(30), SPEECH])
     options = {"prompt": "It was a fine day. " * 100, "keywords": [f"term{n}" for n in range(300)]}
     assert whisper.transcribe(samples, language="en", **options).text.count(HEARD) == 2
-    (prompt,) = {tuple(job.prompt) for job in whisper.jobs}
+    (prompt,) = {job.opening.preface for job in whisper.jobs}
     context = whisper.service.prompts.tokenizer.decode(prompt)
     assert "term0" in context
     assert "fine day" in context

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from auricle.api.retries import before_loop
-from auricle.engine.job import Opened, Token, Update
 from auricle.errors import EngineError, InvalidRequest
 from tests.recordings import read
 from tests.shared import SAMPLE
@@ -16,25 +15,6 @@ SPEECH = read(SAMPLE)
 PAUSE = np.zeros(RATE, np.float32)
 TWO = np.concatenate([SPEECH, PAUSE, SPEECH])
 SENTENCE = " The weather is lovely today, so we will walk to the market and buy some fresh bread."
-
-
-@pytest.fixture
-def script(whisper, monkeypatch):
-    """`answer(job)` gives the text, and what it hears: (language, probability, no-speech probability)."""
-    prompts = whisper.service.prompts
-
-    def install(answer, heard=lambda job: ("en", 1.0, 0.0), logprob=-0.2):
-        async def complete(job):
-            whisper.jobs.append(job)
-            ids = [*prompts.tokenizer.encode(answer(job)), prompts.end][: job.max_tokens]
-            language, *probabilities = heard(job)
-            finish = "stop" if prompts.end in ids else "length"
-            opened = Opened(prompts.languages[language], *probabilities)
-            return Update([Token(each, logprob) for each in ids], finish, opened)
-
-        monkeypatch.setattr(whisper.service.engine, "complete", complete)
-
-    return install
 
 
 def seconds(job):

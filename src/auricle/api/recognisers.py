@@ -2,9 +2,9 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Awaitable
-from dataclasses import dataclass, field, replace
+from collections import Counter, deque
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from auricle.api.excerpt import Attempt, Excerpt
@@ -31,10 +31,24 @@ SURE_LANGUAGE_S = 4.0
 # Short pieces are faster where the window shrinks with them, and Whisper gains nothing from long ones up to
 # this depth, which is whisper-base's.
 SHALLOW_LAYERS = 6
+# Of the decoders measured, only whisper-small's makes fewer errors when it is given the text before a piece.
+FOLLOWING_LAYERS = 12
+RUN_PIECES = 8
 
 PHI4_LANGUAGES = ("en", "zh", "de", "fr", "it", "ja", "es", "pt")
 PHI4_HINT_CHARACTERS = 1000
 PHI4_MIN_PIECE_S = 4.0
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The text of the pieces before one."""
+
+    language: str | None = None
+    tokens: Sequence[int] = ()
+
+    def tokens_in(self, language: str | None) -> Sequence[int]:
+        return self.tokens if language == self.language else ()
 
 
 class Recogniser(ABC):
@@ -44,6 +58,8 @@ class Recogniser(ABC):
     """More than the fastest speech takes in the costliest script."""
     piece_s: tuple[float, float]
     """Unbroken speech is cut into pieces between these lengths."""
+    run_pieces = 1
+    """So many pieces in a row are each given the text of those before them."""
 
     def __init__(self, service: "Service", options: TranscribeOptions) -> None:
         self.service, self.options = service, options
@@ -61,18 +77,25 @@ class Recogniser(ABC):
             rules = replace(rules, silence_s=options.vad_silence_ms / 1000)
         return rules
 
-    def begin(self, excerpt: Excerpt) -> Awaitable[Attempt]:
-        """The first attempt at a piece, which settles its language. Called in the order of the pieces."""
-        return self.decode(excerpt, self.options.language, self.options.temperature)
+    async def begin(self, excerpt: Excerpt, earlier: Awaitable[Earlier]) -> Attempt:
+        """The first attempt at a piece, which settles its language. Started in the order of the pieces."""
+        options = self.options
+        return await self.decode(excerpt, options.language, options.temperature, (await earlier).tokens)
 
     def has_fuller_window(self, excerpt: Excerpt) -> bool:
         return False
 
     async def decode(
-        self, excerpt: Excerpt, language: str | None, temperature: float, *, full_window: bool = False
+        self,
+        excerpt: Excerpt,
+        language: str | None,
+        temperature: float,
+        earlier: Sequence[int] = (),
+        *,
+        full_window: bool = False,
     ) -> Attempt:
-        job = self._job(excerpt, language, full_window)
-        input_tokens = len(job.prompt) + (1 + len(job.opening.then) if job.opening else 0)
+        job = self._job(excerpt, language, earlier, full_window)
+        input_tokens = len(job.prompt) + (job.opening.num_tokens if job.opening else 0)
         room = self.service.plan.context_tokens - input_tokens
         # Retries are seeded, so that the same recording gives the same words every time.
         seed = 0 if self.options.seed is None and not self.options.temperature else self.options.seed
@@ -111,20 +134,9 @@ class Recogniser(ABC):
         return self.service.spec.geometry.window_samples
 
     @abstractmethod
-    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job: ...
-
-
-@dataclass(frozen=True)
-class Tally:
-    """The languages detected up to some piece, each weighed by its seconds and its probability."""
-
-    weights: Counter[str] = field(default_factory=Counter)
-    sure: str | None = None
-    """The last piece's own language, if there is no doubt of it."""
-
-    @property
-    def language(self) -> str:
-        return self.sure or self.weights.most_common(1)[0][0]
+    def _job(
+        self, excerpt: Excerpt, language: str | None, earlier: Sequence[int], full_window: bool
+    ) -> Job: ...
 
 
 class WhisperRecogniser(Recogniser):
@@ -150,53 +162,41 @@ class WhisperRecogniser(Recogniser):
         is_shallow = spec.shortens_window and spec.encoder.layers <= SHALLOW_LAYERS
         self.piece_s = (10.0, 22.0) if is_shallow else (18.0, 29.5)
         self._candidates = {prompts.languages[code]: code for code in candidates if prompts.languages}
-        self._start = prompts.start(options.prompt, options.keywords)
-        if len(self._start) > service.plan.context_tokens // 2:
+        self._hints = prompts.hints(options.prompt, options.keywords)
+        room = service.plan.context_tokens // 2
+        if len(prompts.preface(self._hints)) >= room:
             raise InvalidRequest("The prompt and keywords leave no room in the model's context.", "prompt")
-        self._tally: asyncio.Future[Tally] = asyncio.get_running_loop().create_future()
-        self._tally.set_result(Tally())
+        # Hints take the place of the earlier text, which would otherwise override their style.
+        if spec.decoder.layers == FOLLOWING_LAYERS and not self._hints and prompts.context_tokens < room:
+            self.run_pieces = RUN_PIECES
+        # Each piece votes for the language that it heard, by its seconds and its probability. A doubtful one
+        # counts the votes up to its own, whichever finish first.
+        self._votes: deque[asyncio.Future[Counter[str]]] = deque()
+        self._tally: Counter[str] = Counter()
 
-    def begin(self, excerpt: Excerpt) -> Awaitable[Attempt]:
+    async def begin(self, excerpt: Excerpt, earlier: Awaitable[Earlier]) -> Attempt:
+        """Detection rides on the piece's own job, which is redone only if that ran on a wrong guess."""
         if self.options.language:
-            return super().begin(excerpt)
-        before, self._tally = self._tally, asyncio.get_running_loop().create_future()
-        is_prompted = len(self._start) > 1
-        return (self._detect_apart if is_prompted else self._detect)(excerpt, before, self._tally)
+            return await super().begin(excerpt, earlier)
+        while self._votes and self._votes[0].done():
+            self._tally = self._tally + self._votes.popleft().result()
+        self._votes.append(asyncio.get_running_loop().create_future())
+        tally, votes = self._tally, list(self._votes)
+        text, temperature = await earlier, self.options.temperature
+        attempt = await self.decode(excerpt, None, temperature, text.tokens)
+        opened = cast(Opened, attempt.opened)
+        heard = language = self._candidates[opened.choice]
+        votes[-1].set_result(Counter({heard: 1 + round(100 * opened.probability * excerpt.duration_s)}))
+        if opened.probability < SURE_LANGUAGE_PROBABILITY or excerpt.duration_s < SURE_LANGUAGE_S:
+            language = sum([await vote for vote in votes], tally).most_common(1)[0][0]
+        if language == heard and text.tokens_in(language) == text.tokens:
+            return replace(attempt, language=language)
+        return await self.decode(excerpt, language, temperature, text.tokens_in(language))
 
     def has_fuller_window(self, excerpt: Excerpt) -> bool:
         return self._spec.window(excerpt.clip.num_samples).rows < self._spec.window_rows
 
-    async def _detect(
-        self, excerpt: Excerpt, before: Awaitable[Tally], after: asyncio.Future[Tally]
-    ) -> Attempt:
-        """Detection rides on the piece's own job, which is redone only if the pieces before overrule it."""
-        attempt = await self.decode(excerpt, None, self.options.temperature)
-        tally = self._count(await before, attempt.opened, excerpt)
-        after.set_result(tally)
-        if attempt.opened and self._candidates[attempt.opened.choice] == tally.language:
-            return replace(attempt, language=tally.language)
-        return await self.decode(excerpt, tally.language, self.options.temperature)
-
-    async def _detect_apart(
-        self, excerpt: Excerpt, before: Awaitable[Tally], after: asyncio.Future[Tally]
-    ) -> Attempt:
-        """A prompt would sway detection, which so takes a job of its own until one piece is beyond doubt."""
-        tally = await before
-        if not tally.sure:
-            job = replace(self._job(excerpt, None, False), prompt=self._start[-1:], align=False)
-            tally = self._count(tally, (await self.service.engine.complete(job)).opened, excerpt)
-        after.set_result(tally)
-        return await self.decode(excerpt, tally.language, self.options.temperature)
-
-    def _count(self, tally: Tally, opened: Opened | None, excerpt: Excerpt) -> Tally:
-        if opened is None:
-            return tally
-        code = self._candidates[opened.choice]
-        is_sure = opened.probability >= SURE_LANGUAGE_PROBABILITY and excerpt.duration_s >= SURE_LANGUAGE_S
-        weights = tally.weights + Counter({code: 1 + round(100 * opened.probability * excerpt.duration_s)})
-        return Tally(weights, code if is_sure else None)
-
-    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
+    def _job(self, excerpt: Excerpt, language: str | None, earlier: Sequence[int], full_window: bool) -> Job:
         """It opens even when the language is known: a prompt read in one step rounds differently, and the
         words would then depend on whether the no-speech probability was wanted."""
         prompts = self._prompts
@@ -206,7 +206,7 @@ class WhisperRecogniser(Recogniser):
         else:
             choices = [prompts.languages[language]] if language else list(self._candidates)
         return Job(
-            prompt=self._start,
+            prompt=[prompts.start],
             max_tokens=0,
             stop_tokens=frozenset({prompts.end}),
             clips=[excerpt.clip],
@@ -219,7 +219,9 @@ class WhisperRecogniser(Recogniser):
                 # A comma costs a token and says no word, so looking ahead would drop one in fourteen.
                 lookahead_exempt=prompts.punctuation,
             ),
-            opening=Opening(tuple(choices), tuple(then), prompts.no_speech),
+            opening=Opening(
+                tuple(choices), tuple(then), prompts.no_speech, prompts.preface(self._hints or earlier)
+            ),
             align=self.options.timestamps != "none",
         )
 
@@ -250,7 +252,7 @@ class Phi4Recogniser(Recogniser):
         )
         return min(window.window_samples, int(max(PHI4_MIN_PIECE_S, room / tokens_per_s) * SAMPLE_RATE))
 
-    def _job(self, excerpt: Excerpt, language: str | None, full_window: bool) -> Job:
+    def _job(self, excerpt: Excerpt, language: str | None, earlier: Sequence[int], full_window: bool) -> Job:
         max_tokens = self.service.plan.context_tokens - SPARE_TOKENS
         prompt = self._prompts.transcription(
             excerpt.clip.num_samples, self.options.task, self._hints, max_tokens

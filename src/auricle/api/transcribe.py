@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from auricle.api.excerpt import Excerpt
 from auricle.api.recognisers import recogniser_for
-from auricle.api.retries import mend
+from auricle.api.runs import Runs
 from auricle.api.segments import segments_of
 from auricle.api.transcribe_checks import checked
 from auricle.api.transcript import Segment, TokenUsage, TranscribeOptions, Transcript
@@ -87,6 +87,7 @@ class Transcription:
         self._service, self._memory = service, memory
         self._recogniser = recogniser_for(service, options)
         self._rules = self._recogniser.cut_rules
+        self._runs = Runs(self._recogniser)
         # Half of a step is left to other requests.
         self._max_running = max(1, service.plan.step.sequences // 2)
         self._pieces: deque[tuple[Excerpt, asyncio.Task[list[Segment]]]] = deque()
@@ -178,9 +179,11 @@ class Transcription:
 
     def _has_turn(self) -> bool:
         """The first piece runs alone, so that its text comes early. Finished ones wait for a slow reader."""
-        running = sum(not task.done() for _, task in self._pieces)
+        unfinished = sum(not task.done() for _, task in self._pieces)
         allowed = min(self._max_running, 1 + 3 * self._num_finished)
-        return running < allowed and len(self._pieces) < 2 * self._max_running
+        # Of each run's pieces, one is in the engine and the others wait for it.
+        has_room = unfinished <= (allowed - 1) * self._recogniser.run_pieces
+        return has_room and len(self._pieces) < 2 * self._max_running
 
     async def _launch(self, piece: Piece) -> None:
         await self._until(self._has_turn)
@@ -217,7 +220,7 @@ class Transcription:
 
     async def _transcribe(self, excerpt: Excerpt) -> list[Segment]:
         recogniser, segments = self._recogniser, []
-        for attempt in await mend(recogniser, await recogniser.begin(excerpt)):
+        for attempt in await self._runs.transcribe(excerpt):
             segments += await segments_of(attempt, timed=recogniser.options.timestamps != "none")
             self.usage.input_tokens += attempt.input_tokens
             self.usage.audio_tokens += attempt.audio_tokens

@@ -64,7 +64,8 @@ class Engine:
         if not job.prompt or progress.output_start + (job.opening is None) > progress.max_tokens:
             return f"The prompt's {progress.output_start} tokens fill a context of {plan.context_tokens}."
         ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned, *job.sampling.banned_first]
-        ids += [job.opening.probe, *job.opening.choices, *job.opening.then] if job.opening else []
+        if opening := job.opening:
+            ids += [opening.probe, *opening.choices, *opening.then, *opening.preface]
         if min(ids) < 0 or max(ids) >= geometry.vocab_size:
             return f"A token id lies outside the vocabulary of {geometry.vocab_size}."
         if geometry.cross_attends:
@@ -102,7 +103,7 @@ class Engine:
         for entry, result in zip(sampled, results, strict=True):
             progress = self._jobs[entry.id][1]
             if isinstance(result, Opened):
-                progress.open(result)
+                entry.num_cached = progress.open(result)
             elif math.isfinite(result.logprob):
                 entry.num_cached = progress.append(result)
             else:
@@ -126,7 +127,7 @@ class Engine:
             progress.job.align or progress.num_output < progress.job.align_below_tokens
         ):
             try:
-                token_rows = self.runner.align(Chunk(entry, 0, entry.num_tokens, ()), progress)
+                token_rows = self.runner.align(entry, progress)
             except Exception as error:
                 self._fail(entry, self._explain(error))
                 return

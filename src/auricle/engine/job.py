@@ -43,6 +43,13 @@ class Opening:
     then: tuple[int, ...]
     probe: int
     """A token whose probability at the point of choice is reported."""
+    preface: tuple[int, ...] = ()
+    """Put before the prompt once the choice is made, so that it has no say in it. Needs cross-attention."""
+
+    @property
+    def num_tokens(self) -> int:
+        """That it adds to the prompt."""
+        return len(self.preface) + 1 + len(self.then)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from operator import eq
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,7 @@ class Progress:
         self.tokens = list(job.prompt)
         self.opening: Opening | None = job.opening
         """Until it is settled."""
-        self.output_start = len(job.prompt) + (1 + len(job.opening.then) if job.opening else 0)
+        self.output_start = len(job.prompt) + (job.opening.num_tokens if job.opening else 0)
         self.max_tokens = min(self.output_start + job.max_tokens, context_tokens)
         self.output_counts: Counter[int] = Counter()
         self.unreported: list[Token] = []
@@ -49,9 +50,14 @@ class Progress:
         """For the next token. Jobs with the same bans share one array, as Whisper's has 1,700 tokens."""
         return self._banned_at_first if self.num_output == 0 else self._banned
 
-    def open(self, opened: Opened) -> None:
-        self._extend([opened.choice, *(self.opening.then if self.opening else ())])
+    def open(self, opened: Opened) -> int:
+        """Gives how many of the tokens before this call still stand."""
+        opening = cast(Opening, self.opening)
+        num_standing = 0 if opening.preface else len(self.tokens)
+        self.tokens[:0] = opening.preface
+        self._extend([opened.choice, *opening.then])
         self.opening, self._opened = None, opened
+        return num_standing
 
     def append(self, token: Token) -> int:
         """Gives how many of the tokens before this call still stand."""

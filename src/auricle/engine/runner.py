@@ -15,12 +15,13 @@ from auricle.engine.job import Opened, Token
 from auricle.engine.plan import Plan
 from auricle.engine.progress import Progress
 from auricle.engine.sampler import pick
-from auricle.engine.scheduler import Chunk
+from auricle.engine.scheduler import Chunk, Entry
 from auricle.models.network import Batch, CrossAttending, Network
 from auricle.models.spec import Geometry
 from auricle.ops.graphs import make_recorder
 from auricle.ops.layout import slots_of
 from auricle.ops.paged import PageLists, Span
+from auricle.ops.precision import PROMPT_ROWS
 
 Work = Sequence[tuple[Chunk, Progress]]
 
@@ -42,7 +43,9 @@ class Runner:
     @torch.inference_mode()
     def run(self, work: Work) -> list[Token | Opened]:
         """One result for each chunk that reaches its job's end. Running the same work again is harmless."""
-        hidden = self._forward(work, self._encode(work))
+        audio_rows = self._encode(work)
+        parts = [self._forward(part, audio_rows) for part in self._passes(work)]
+        hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
         ends = accumulate(chunk.stop - chunk.start for chunk, _ in work)
         last = [end - 1 for end, (chunk, _) in zip(ends, work, strict=True) if chunk.samples_next]
         if len(last) < len(hidden):
@@ -56,8 +59,10 @@ class Runner:
         return [result for tile_picks in picks for result in tile_picks.read()]
 
     @torch.inference_mode()
-    def align(self, chunk: Chunk, progress: Progress) -> list[int]:
-        """`chunk` covers the whole of a finished job, whose cross pages are still filled."""
+    def align(self, entry: Entry, progress: Progress) -> list[int]:
+        """For a finished job, whose pages are still filled."""
+        # A token is listened for at the position before its own, where it is predicted.
+        chunk = Chunk(entry, progress.output_start - 1, entry.num_tokens, ())
         (window,) = progress.job.windows
         samples_a_row = self.geometry.window_samples / self.geometry.window_rows
         audible_rows = int(
@@ -65,7 +70,21 @@ class Runner:
         )
         batch = self._batch([(chunk, progress)], None, self._device)
         network = cast(CrossAttending, self.network)
-        return network.align(batch, self.memory.cache, progress.output_start, audible_rows)
+        return network.align(batch, self.memory.cache, audible_rows)
+
+    def _passes(self, work: Work) -> list[Work]:
+        """Whisper's int8 decoder picks its kernel by the number of rows, in which no batch-mate may count."""
+        if not (self.geometry.cross_attends and self.plan.precision.int8):
+            return [work]
+        passes: list[list[tuple[Chunk, Progress]]] = []
+        num_rows = PROMPT_ROWS
+        for chunk, progress in work:
+            num_rows += chunk.stop - chunk.start
+            if num_rows >= PROMPT_ROWS:
+                passes.append([])
+                num_rows = chunk.stop - chunk.start
+            passes[-1].append((chunk, progress))
+        return list(passes)
 
     def _forward(self, work: Work, audio_rows: Tensor | None) -> Tensor:
         if self._graphs and audio_rows is None and all(chunk.stop == chunk.start + 1 for chunk, _ in work):

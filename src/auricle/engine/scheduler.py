@@ -33,6 +33,8 @@ class Entry:
     num_cached: int = 0
     pages: list[int] = field(default_factory=list)
     cross_pages: list[int] = field(default_factory=list)
+    is_encoded: bool = False
+    """Its cross pages are filled, and stay so when its tokens are read again from the start."""
     last_step: int = 0
     overtakes: int = 0
 
@@ -78,7 +80,7 @@ class Scheduler:
     def remove(self, entry: Entry) -> None:
         (self.running if entry.pages else self.waiting).remove(entry)
         self.pool.give_back(entry.pages + entry.cross_pages)
-        entry.pages, entry.cross_pages, entry.num_cached = [], [], 0
+        entry.pages, entry.cross_pages, entry.num_cached, entry.is_encoded = [], [], 0, False
 
     def schedule(self) -> list[Chunk]:
         self._step += 1
@@ -92,7 +94,7 @@ class Scheduler:
             chunk = _next_chunk(entry, min(tokens_left, most_tokens), rows_left)
             if chunk.stop > chunk.start:
                 chunks.append(chunk)
-                entry.last_step = self._step
+                entry.last_step, entry.is_encoded = self._step, entry.cross_rows > 0
                 tokens_left -= chunk.stop - chunk.start
                 rows_left -= sum(window.computed_rows for window in chunk.windows)
         return chunks
@@ -135,6 +137,11 @@ def _next_chunk(entry: Entry, tokens_left: int, rows_left: int) -> Chunk:
     """A chunk holds a window whole or stops before it, so encoded rows never outlive their step."""
     start = entry.num_cached
     stop = min(entry.num_tokens, start + tokens_left)
+    if entry.cross_rows and stop < entry.num_tokens:
+        # Such a prompt is short. Read in parts it would round differently, and so depend on its batch-mates.
+        return Chunk(entry, start, start, [])
+    if entry.is_encoded:
+        return Chunk(entry, start, stop, [])
     windows = []
     for window in entry.windows[bisect_left(entry.windows, start, key=lambda window: window.position) :]:
         end = window.position + (1 if entry.cross_rows else window.rows)

@@ -28,8 +28,8 @@ def warm_up(runner: Runner) -> int:
             runner.run([_whole_job(runner, 1, with_window=False)])
         if runner.geometry.cross_attends:
             chunk, progress = _whole_job(runner, plan.context_tokens, with_window=True)
-            progress.output_start = plan.context_tokens // 2
-            runner.align(chunk, progress)
+            progress.output_start = 1
+            runner.align(chunk.entry, progress)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"The worst step does not fit the plan: {error}") from error
     measured_bytes = peak_bytes(plan)

@@ -46,8 +46,8 @@ class CrossAttending(Network, Protocol):
     def store_cross(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
         """Writes every layer's keys and values for the encoder's `rows`."""
 
-    def align(self, batch: Batch, cache: Tensor, first: int, audible_rows: int) -> list[int]:
-        """For one whole sequence, the encoder row at which each token from index `first` on begins.
+    def align(self, batch: Batch, cache: Tensor, audible_rows: int) -> list[int]:
+        """For the end of one sequence, the encoder row at which each token but the first begins.
 
         One more row follows, at which the last token ends. Only the first `audible_rows` hold audio.
         """

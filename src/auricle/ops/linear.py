@@ -12,7 +12,7 @@ from torch import Tensor
 
 from auricle.hardware import Precision
 from auricle.ops import onednn
-from auricle.ops.precision import BLOCK_VALUES, WIDENED_ROWS
+from auricle.ops.precision import BLOCK_VALUES, PROMPT_ROWS, WIDENED_ROWS
 
 RowCount = Literal["few", "many", "any"]
 
@@ -82,10 +82,16 @@ class WeightOnlyLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         if x.dim() != 2:
             return self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
-        if self.row_count == "few" or (self.row_count == "any" and x.shape[0] <= _FEW_INT8_ROWS):
+        if self.row_count == "few" and len(x) >= PROMPT_ROWS and onednn.has_bfloat16_unit():
+            x = x.bfloat16()
+            y = torch.cat([onednn.linear(x, block.bfloat16()) for (block,) in _in_blocks(self.weight)], 1)
+            y = y.float()
+        elif self.row_count == "few" or (self.row_count == "any" and x.shape[0] <= _FEW_INT8_ROWS):
             y = torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.weight, self.scales)
             return y.float() if self.bias is None else self.bias + y
-        y = _widened_product(x, self.weight).mul_(self.scales.float())
+        else:
+            y = _widened_product(x, self.weight)
+        y = y.mul_(self.scales.float())
         return y if self.bias is None else y.add_(self.bias)
 
     def rows(self, index: Tensor) -> Tensor:
@@ -119,8 +125,8 @@ def make_linear(
 ) -> Linear:
     """Converts a checkpoint's tensors, of any float type, to the layer that is fastest at `precision`.
 
-    An int8 layer that is told its usual `row_count` keeps to one kernel however many rows come, so that a
-    row's result is the same in every batch to the last bit.
+    An int8 layer that is told its usual `row_count` keeps to one kernel, so that a row's result is the same
+    in every batch to the last bit. For "few" that holds below `PROMPT_ROWS`; more must be one sequence's.
     """
     dtype = getattr(torch, precision.activations)
     bias = None if bias is None else bias.to(precision.device, dtype)

@@ -6,6 +6,8 @@ from auricle.options import DType
 
 BLOCK_VALUES = 2**19
 """On a CPU, weights and attention scores are worked on in blocks of this many values, which stay in cache."""
+PROMPT_ROWS = 32
+"""From this many rows, widening an int8 decoder's weights for a bfloat16 product beats reading them as is."""
 WIDENED_ROWS = 2048
 """The most rows of 16-bit input that a linear layer on a CPU widens to float32 at once."""
 STEM_STEPS = 128

@@ -78,9 +78,8 @@ class Whisper:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def align(self, batch: Batch, cache: Tensor, first: int, audible_rows: int) -> list[int]:
-        # A token is listened for at the position before its own, where it is predicted.
-        return align_tokens(scores[first - 1 :, :audible_rows] for scores in self._scores(batch, cache))
+    def align(self, batch: Batch, cache: Tensor, audible_rows: int) -> list[int]:
+        return align_tokens(scores[:, :audible_rows] for scores in self._scores(batch, cache))
 
     def _embed(self, batch: Batch) -> Tensor:
         return self.embedding.rows(batch.tokens).add_(self.positions[batch.positions])

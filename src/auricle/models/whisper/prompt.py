@@ -17,6 +17,7 @@ _PUNCTUATION = (*",.!?:;-\u3001\u3002\uff0c\uff01\uff1f\u060c\u061f", "...")
 class WhisperPrompts:
     def __init__(self, checkpoint: Checkpoint, spec: WhisperSpec) -> None:
         self.tokenizer = Vocabulary(checkpoint)
+        self.start = self._token("<|startoftranscript|>")
         self.end = self._token("<|endoftext|>")
         self.no_speech = self.tokenizer.token_id("<|nospeech|>") or self._token("<|nocaptions|>")
         tokens = {code: self.tokenizer.token_id(f"<|{code}|>") for code in NAMES if spec.is_multilingual}
@@ -27,20 +28,22 @@ class WhisperPrompts:
         self.punctuation = frozenset(self.tokenizer.encode(mark)[0] for mark in _PUNCTUATION)
         # Whisper was trained with up to half of its context for earlier text. With a full 30 s of a script
         # that takes many tokens, that would cut the transcript short, so the transcript gets two thirds.
-        self._context_tokens = spec.context_tokens // 3
+        self.context_tokens = spec.context_tokens // 3
 
-    def start(self, prompt: str, keywords: Sequence[str]) -> list[int]:
+    def hints(self, prompt: str, keywords: Sequence[str]) -> list[int]:
         """Over the budget, the first keywords and the end of the prompt are kept, at least half for each."""
-        budget = self._context_tokens
+        budget = self.context_tokens
         characters = budget * _CHARACTERS_PER_TOKEN
         terms = ", ".join(filter(None, map(str.strip, keywords)))[:characters]
         prompt = prompt.strip()[-characters:]
         term_tokens = self.tokenizer.encode(f" {terms}.") if terms else []
         prompt_tokens = self.tokenizer.encode(f" {prompt}") if prompt else []
         term_tokens = term_tokens[: max(budget // 2, budget - len(prompt_tokens))]
-        context = term_tokens + prompt_tokens[max(0, len(term_tokens) + len(prompt_tokens) - budget) :]
-        before = [self._token("<|startofprev|>"), *context] if context else []
-        return [*before, self._token("<|startoftranscript|>")]
+        return term_tokens + prompt_tokens[max(0, len(term_tokens) + len(prompt_tokens) - budget) :]
+
+    def preface(self, context: Sequence[int]) -> tuple[int, ...]:
+        """What stands before `start`, for the end of a text that the transcript is to follow on from."""
+        return (self._token("<|startofprev|>"), *context[-self.context_tokens :]) if context else ()
 
     def task(self, task: Literal["transcribe", "translate"]) -> list[int]:
         """What follows the language's token, which an English-only model does without."""
