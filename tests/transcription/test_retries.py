@@ -75,6 +75,18 @@ def test_a_skipped_sentence_is_recovered_by_splitting(whisper, script):
     assert len(SPEECH) / RATE - 0.5 < first.end <= second.start < len(SPEECH) / RATE + 1
 
 
+def test_a_sentence_said_five_times_and_written_once_is_recovered(whisper, script):
+    script(lambda job: SENTENCE)
+    recording = np.tile(np.concatenate([SPEECH, PAUSE[:8000]]), 5)
+    assert whisper.transcribe(recording, timestamps="none").text.count("lovely") == 5
+
+
+def test_splits_that_recover_nothing_stop_early(whisper, script):
+    script(lambda job: " la" * int(seconds(job) / 6))
+    whisper.transcribe(np.tile(SPEECH, 5), timestamps="none")
+    assert len(whisper.jobs) <= 8
+
+
 def test_slow_speech_keeps_its_first_decoding(whisper, script):
     script(lambda job: " Very slowly." if seconds(job) > 10 else " Very" if seconds(job) > 4 else " V")
     assert whisper.transcribe(TWO).text == "Very slowly."

@@ -33,7 +33,8 @@ SURE_LANGUAGE_S = 4.0
 SHALLOW_LAYERS = 6
 # Of the decoders measured, only whisper-small's makes fewer errors when it is given the text before a piece.
 FOLLOWING_LAYERS = 12
-RUN_PIECES = 8
+# Longer runs gain little more, and leave fewer to make a batch.
+RUN_PIECES = 4
 
 PHI4_LANGUAGES = ("en", "zh", "de", "fr", "it", "ja", "es", "pt")
 PHI4_HINT_CHARACTERS = 1000

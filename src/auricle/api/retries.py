@@ -21,6 +21,8 @@ MAX_BYTES_PER_S = 30.0
 SPARSE_SLACK_S = 1.5
 
 MAX_SPLITS = 2
+# Whisper writes a sentence once however often it is said, so each split may recover just one.
+MAX_FRUITFUL_SPLITS = 5
 MIN_SPLIT_S = 4.0
 RETRY_TEMPERATURES = (0.4, 0.8)
 
@@ -57,20 +59,23 @@ async def _lacks_words(attempt: Attempt) -> bool:
     return covered_s < excerpt.duration_s and covered_s < await excerpt.voiced_s()
 
 
-async def mend(recogniser: Recogniser, attempt: Attempt, splits: int = 0) -> list[Attempt]:
+async def mend(
+    recogniser: Recogniser, attempt: Attempt, splits: int = 0, max_splits: int = MAX_SPLITS
+) -> list[Attempt]:
     """The attempt if it is sound, or else the best of the retries: several, in order, if it was split."""
     excerpt, language, temperature = attempt.excerpt, attempt.language, attempt.temperature
     fault = await find_fault(attempt)
     if fault and fault != Fault.OVERFLOWS and not splits and recogniser.has_fuller_window(excerpt):
         again = await recogniser.decode(excerpt, language, temperature, full_window=True)
         attempt, fault = await _better(attempt, fault, again)
-    may_split = splits < MAX_SPLITS or fault == Fault.OVERFLOWS
+    may_split = splits < max_splits or fault == Fault.OVERFLOWS
     if fault >= Fault.SPARSE and may_split and excerpt.duration_s >= MIN_SPLIT_S:
-        parts = []
-        for half in await excerpt.halves(await attempt.unheard_s()):
-            parts += await mend(recogniser, await recogniser.decode(half, language, temperature), splits + 1)
+        halves = await excerpt.halves(await attempt.unheard_s())
+        tries = [await recogniser.decode(half, language, temperature) for half in halves]
+        limit = MAX_FRUITFUL_SPLITS if fault == Fault.SPARSE and _say_more(tries, attempt) else MAX_SPLITS
+        parts = [part for each in tries for part in await mend(recogniser, each, splits + 1, limit)]
         # Where the halves say no more than the whole did, the speaker is just slow.
-        if fault > Fault.SPARSE or sum(len(part.data) for part in parts) > 1.1 * len(attempt.data):
+        if fault > Fault.SPARSE or _say_more(parts, attempt):
             return parts
     for higher in RETRY_TEMPERATURES:
         if fault == Fault.LOOPS and higher > temperature:
@@ -82,6 +87,10 @@ async def mend(recogniser: Recogniser, attempt: Attempt, splits: int = 0) -> lis
         attempt = attempt.first(before_loop([token.id for token in attempt.tokens]))
     is_noise = attempt.no_speech_prob > NO_SPEECH_PROBABILITY and attempt.avg_logprob < DOUBTFUL_LOGPROB
     return [attempt] if is_spoken(attempt.data.decode(errors="ignore")) and not is_noise else []
+
+
+def _say_more(parts: list[Attempt], whole: Attempt) -> bool:
+    return sum(len(part.data) for part in parts) > 1.1 * len(whole.data)
 
 
 async def _better(attempt: Attempt, fault: Fault, other: Attempt) -> tuple[Attempt, Fault]:
