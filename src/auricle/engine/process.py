@@ -21,8 +21,8 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(64 * MiB),
     # Cached slivers of aligned allocations keep freed tensors from merging, which doubles the heap.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-    # oneDNN compiles a kernel for every shape, and by default keeps a thousand in each of two caches.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    # oneDNN compiles a kernel for every shape, and by default keeps a thousand in each of two caches. The
+    # worker sizes the other for its model.
     "LRU_CACHE_CAPACITY": "16",
 }
 

@@ -43,7 +43,11 @@ def main(link: socket.socket, spool_fd: int, device: str) -> None:
     gc.enable()
     try:
         send(detect_hardware(device))
-        loop = Loop(inbox.get(), spool_fd, inbox, send)
+        load = inbox.get()
+        # Whisper's windows come in many lengths, but each of its layers needs only a few kernels.
+        num_kernels = 16 if load.spec.geometry.cross_attends else 64
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(num_kernels))
+        loop = Loop(load, spool_fd, inbox, send)
     except SetupError as error:
         send(error)
     else:
